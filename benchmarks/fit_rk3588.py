@@ -1,0 +1,45 @@
+"""Fit the RK3588 time model to a CSV of per-layer timings from boards, and test it on tables left out of the fit.
+
+    python benchmarks/fit_rk3588.py layers.csv
+
+Columns: table, quality, op_type, cout, hout, wout, npu_cycles, ddr_cycles, time_us. Only rows of good quality are used.
+"""
+
+import csv
+import sys
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import nnls
+
+TERMS = ("layer", "NPU cycle", "DDR cycle", "value through a lookup-table activation")
+
+
+def terms(row: dict[str, str]) -> list[float]:
+    looked_up = any(name in row["op_type"] for name in ("Swish", "Sigmoid", "Gelu"))
+    values = np.prod([int(row[key]) for key in ("cout", "hout", "wout")])
+    return [1, float(row["npu_cycles"]), float(row["ddr_cycles"]), values * looked_up]
+
+
+def fit(x: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Non-negative least squares on relative errors."""
+    return nnls(x / times[:, None], np.ones(len(times)))[0]
+
+
+def main() -> None:
+    with Path(sys.argv[1]).open(encoding="utf-8-sig", newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["quality"].startswith("good")]
+    x, times = np.array([terms(row) for row in rows]), np.array([float(row["time_us"]) for row in rows])
+    tables, coefficients = np.array([row["table"] for row in rows]), fit(x, times)
+    for name, value in zip(TERMS, coefficients, strict=True):
+        print(f"{value:.3g} µs for each {name}")
+    print(f"all {len(rows)} rows: median error {np.median(abs(x @ coefficients / times - 1)):.0%}")
+    for table in np.unique(tables):
+        out = tables == table
+        predicted = x[out] @ fit(x[~out], times[~out])
+        errors = np.median(abs(predicted / times[out] - 1)), predicted.sum() / times[out].sum() - 1
+        print(f"{table} left out, {out.sum()} rows: median error {errors[0]:.0%}, error of the sum {errors[1]:+.0%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from hssvd_onnx.cli import main
+
+main()

@@ -1,0 +1,13 @@
+"""Type aliases shared by every stage."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+Feed = dict[str, Array]
+"""One sample: an array for each model input, batch axis included."""
+
+Count = Any
+"""An integer, or an array of them that broadcasts, so that many candidates are priced at once."""

@@ -1,0 +1,1 @@
+"""Reading sample inputs, and learning from them how a model behaves."""

@@ -1,0 +1,155 @@
+"""Drift: how far a model's outputs move from the original's, on samples that no fit has seen."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.calibration.kinds import choose_measures
+from hssvd_onnx.calibration.padding import real_tokens
+from hssvd_onnx.calibration.streaming import Stream
+from hssvd_onnx.errors import DataError
+from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.runtime import Session, parallel
+
+Run = Callable[[Feed], Feed]
+Step = tuple[Feed, Feed, Feed]
+"""Inputs, the original's outputs, and the new ones."""
+BROKEN = 100.0
+"""The drift of a sample whose output has changed shape, or is no longer finite."""
+_EXAMPLES, _EXAMPLE_BYTES = 64, 2**27
+
+
+@dataclass(frozen=True)
+class OutputDrift:
+    name: str
+    kind: str
+    drift: float
+    upper: float
+    """The one-sided 95% confidence bound."""
+    limit: float
+    agreement_name: str
+    agreement: float | None
+
+
+def excess(drifts: Iterable[OutputDrift]) -> float:
+    """The worst output's bound, as a multiple of its limit."""
+    return max((drift.upper / drift.limit for drift in drifts), default=0.0)
+
+
+class Judge:
+    """Compares other models' outputs with the original's."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        session: Session,
+        samples: Sequence[Feed],
+        kinds: Mapping[str, str] | None = None,
+        max_drift: float | None = None,
+    ) -> None:
+        self.session = session
+        examples, size = [], 0
+        for example in parallel(lambda feed: _comparable(feed, session(feed)), samples[:_EXAMPLES]):
+            if bad := [name for name, v in example.items() if v.dtype.kind == "f" and not np.isfinite(v).all()]:
+                raise DataError(f"the model's own output {bad[0]!r} is NaN or infinite on this data")
+            examples.append(example)
+            size += sum(value.nbytes for value in example.values())
+            if size > _EXAMPLE_BYTES and len(examples) >= 8:
+                break
+        self.measures = choose_measures(graph, examples, kinds or {})
+        self.limits = {measure.name: max_drift or measure.limit for measure in self.measures}
+
+    def measure(self, run: Run, samples: Sequence[Feed], stream: Stream | None = None) -> list[OutputDrift]:
+        """The drift of each output. With a `stream` the samples are sequences, and each model keeps its own states."""
+
+        def both(sample: Feed) -> list[Step]:
+            if stream is None:
+                return [(sample, self.session(sample), run(sample))]
+            rolled = zip(stream.roll(self.session, sample), stream.roll(run, sample), strict=True)
+            return [(feed, original, new) for (feed, original), (_, new) in rolled]
+
+        return self.compare(parallel(both, samples))
+
+    def compare(self, samples: Iterable[Sequence[Step]]) -> list[OutputDrift]:
+        terms: list[list[Array]] = [[] for _ in self.measures]
+        counts = np.zeros((len(self.measures), 2))
+        for steps in samples:
+            pairs = [(_comparable(feed, original), _comparable(feed, new)) for feed, original, new in steps]
+            for measure, rows, count in zip(self.measures, terms, counts, strict=True):
+                values = [(original, new[measure.name]) for original, new in pairs]
+                if any(_is_broken(original[measure.name], value) for original, value in values):
+                    rows.append(np.array([BROKEN]))
+                    count[1] += 1
+                elif values := [pair for pair in values if pair[1].size]:
+                    rows.append(np.mean([measure.terms(*pair) for pair in values], 0))
+                    count += np.sum([measure.agreement(*pair) for pair in values], 0)
+        drifts = []
+        for measure, rows, (same, total) in zip(self.measures, terms, counts, strict=True):
+            table = np.array(np.broadcast_arrays(*rows or [np.zeros(1)]), np.float64)
+            mean, size = table.mean(0), len(table)
+            margin = stdtrit(size - 1, 0.95) * table.std(0, ddof=1) / np.sqrt(size) if size > 1 else 0
+            bounds = float(mean.max()), float((mean + margin).max()), self.limits[measure.name]
+            agreement = float(same / total) if total else None
+            drifts.append(OutputDrift(measure.name, measure.kind, *bounds, measure.agreement_name, agreement))
+        return drifts
+
+    def loss(self, feed: Feed, original: Feed, new: Feed) -> float:
+        """One sample's steering loss, summed over outputs in units of their default limits."""
+        original, new = _comparable(feed, original), _comparable(feed, new)
+        return sum(
+            (BROKEN if _is_broken(original[m.name], new[m.name]) else m.loss(original, new[m.name])) / m.limit
+            for m in self.measures
+            if original[m.name].size
+        )
+
+    def cotangents(self, feed: Feed, outputs: Feed, rng: np.random.Generator) -> Iterator[tuple[str, Array]]:
+        """A random vector for each output, whose covariance is the Hessian of `loss`."""
+        original = _comparable(feed, outputs)
+        for measure in self.measures:
+            value, vector = original[measure.name], np.zeros_like(outputs[measure.name])
+            if value.dtype.kind == "f":
+                if value.size:
+                    noise = rng.standard_normal(value.shape, np.float32)
+                    real = real_tokens(feed, vector.shape)
+                    vector[... if real is None else real] = (
+                        measure.cotangent(original, noise) / np.sqrt(measure.limit)
+                    ).reshape(vector.shape if real is None else (-1, vector.shape[-1]))
+                yield measure.name, vector
+
+
+def _comparable(feed: Feed, outputs: Feed) -> Feed:
+    """The tensors among the outputs, in float32 and without their padding tokens."""
+    result = {}
+    for name, value in outputs.items():
+        if isinstance(value, np.ndarray):
+            real = real_tokens(feed, value.shape)
+            value = value if real is None else value[real][None]
+            result[name] = value.astype(np.float32, copy=False) if value.dtype.kind == "f" else value
+    return result
+
+
+def _is_broken(original: Array, new: Array) -> bool:
+    return original.shape != new.shape or (new.dtype.kind == "f" and not np.isfinite(new).all())
+
+
+def relative_change(original: Run, new: Run, samples: Sequence[Feed]) -> float:
+    """The worst output's error as a share of its size. It checks rewrites that are exact to rounding."""
+    sums: dict[str, Array] = {}
+    for feed, *outputs in parallel(lambda feed: (feed, original(feed), new(feed)), samples):
+        before, after = (_comparable(feed, values) for values in outputs)
+        for name, value in before.items():
+            if value.shape != after[name].shape:
+                return np.inf
+            if value.dtype.kind != "f":
+                pair = np.sum(value != after[name]) ** 2, value.size**2
+            else:
+                finite = np.isfinite(value)
+                pair = tuple(
+                    np.square(x, dtype=np.float64).sum() for x in (after[name][finite] - value[finite], value[finite])
+                )
+            sums[name] = sums.get(name, 0) + np.array(pair, np.float64)
+    changes = [np.sqrt(error / max(size, 1e-30)) for error, size in sums.values()]
+    return float(np.nan_to_num(np.max(changes, initial=0), nan=np.inf))

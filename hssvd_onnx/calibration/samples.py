@@ -1,0 +1,119 @@
+"""Splitting a stream of feeds into those that fits may see and those held out, in bounded memory."""
+
+import hashlib
+import heapq
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+
+from hssvd_onnx.arrays import Feed, Shape
+from hssvd_onnx.calibration.streaming import Stream
+from hssvd_onnx.errors import DataError
+
+MIN_SAMPLES = 32
+"""The least number of distinct samples that a lossy rewrite needs."""
+MAX_FIT, MAX_HELD_OUT = 1024, 256
+_Record = tuple[int, list[tuple[str, Shape, np.dtype[Any]]]]
+
+
+class _Spill:
+    """A temporary file of feeds, which has no name and so can't be left behind."""
+
+    def __init__(self) -> None:
+        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def write(self, feed: Feed) -> _Record:
+        offset = self._file.seek(0, 2)
+        try:
+            self._file.writelines(value.tobytes() for value in feed.values())
+        except OSError as error:
+            raise DataError(f"can't keep the samples in {tempfile.gettempdir()}: {error.strerror}") from error
+        return offset, [(name, value.shape, value.dtype) for name, value in feed.items()]
+
+    def read(self, record: _Record) -> Feed:
+        feed = {name: np.empty(shape, dtype) for name, shape, dtype in record[1]}
+        with self._lock:
+            self._file.seek(record[0])
+            for value in feed.values():
+                self._file.readinto(value.reshape(-1).view(np.uint8).data)
+        return feed
+
+
+class Samples(Sequence[Feed]):
+    """Feeds on disk, read when asked for."""
+
+    def __init__(self, records: Sequence[_Record], spill: _Spill) -> None:
+        self._records, self._spill = records, spill
+
+    @classmethod
+    def of(cls, feeds: Iterable[Feed]) -> "Samples":
+        spill = _Spill()
+        return cls([spill.write(feed) for feed in feeds], spill)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    @overload
+    def __getitem__(self, index: int) -> Feed: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Samples": ...
+    def __getitem__(self, index: int | slice) -> "Feed | Samples":
+        if isinstance(index, slice):
+            return Samples(self._records[index], self._spill)
+        return self._spill.read(self._records[index])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    first: Feed
+    """The first sample as it was given, whose shape is the one that costs are counted at."""
+    fit: Sequence[Feed]
+    held_out: Sequence[Feed]
+    count: int
+    """Distinct samples read."""
+    stream: Stream | None = None
+    """For a streaming model. The samples counted and held out are then whole sequences."""
+
+    def require(self, least: int, purpose: str) -> None:
+        if self.count < least:
+            raise DataError(f"too few samples: {purpose} needs {least} different ones, and the data has {self.count}")
+
+
+def split(feeds: Iterable[Feed], hold_out: bool = True) -> Dataset:
+    """Hold out a fifth by a hash of content, and keep the samples of each part whose hashes are largest.
+
+    So neither the order of the data nor its duplicates matter, and any prefix of a part is a random subset.
+    """
+    spill, first = _Spill(), None
+    seen: set[int] = set()
+    parts: tuple[list[tuple[int, _Record]], ...] = ([], [])
+    for feed in feeds:
+        first = first or feed
+        key = _digest(feed)
+        if key in seen:
+            continue
+        seen.add(key)
+        heap, cap = (parts[1], MAX_HELD_OUT) if hold_out and key % 5 == 0 else (parts[0], MAX_FIT)
+        if len(heap) < cap:
+            heapq.heappush(heap, (key, spill.write(feed)))
+        elif key > heap[0][0]:
+            heapq.heapreplace(heap, (key, spill.write(feed)))
+    if first is None:
+        raise DataError("the calibration data holds no samples")
+    fit, held_out = ([record for _, record in sorted(heap, reverse=True)] for heap in parts)
+    while hold_out and len(held_out) < min(3, len(seen) // 2):  # by chance, a small set can have next to none
+        held_out.append(fit.pop())
+    return Dataset(first, Samples(fit or held_out, spill), Samples(held_out or fit, spill), len(seen))
+
+
+def _digest(feed: Feed) -> int:
+    digest = hashlib.sha256()
+    for name in sorted(feed):
+        digest.update(feed[name].tobytes())
+    return int.from_bytes(digest.digest()[:16], "big")

@@ -1,0 +1,179 @@
+"""What each layer reads, and how much an error in what it writes matters."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from hssvd_onnx.arrays import Array, Feed, Shape
+from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.calibration.gradients import Gradients
+from hssvd_onnx.calibration.padding import real_tokens
+from hssvd_onnx.errors import ModelError
+from hssvd_onnx.graph.layers import Layer
+from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.runtime import Session, parallel
+from hssvd_onnx.linalg.moments import Moments, Weighting, by_group
+from hssvd_onnx.progress import Progress, track
+
+_ROWS = 4096, 16384
+_TEMPER, _FLOOR = 0.75, 0.2
+"""A position's importance is its squared gradient to this power, with this share spread evenly."""
+_FLUSH_ROWS = 768
+_LEAST_GRADIENTS = 16
+
+
+@dataclass(frozen=True)
+class LayerStatistics:
+    groups: list[Weighting]
+    importance: list[Array]
+    """For each of the first samples, the share of its output positions in the gradient."""
+    usual: Array | None
+    """Their mean, where every sample has the same positions."""
+
+    def weights(self, index: int, feed: Feed, layer: Layer, shape: Shape) -> Array:
+        """How much each output position of a sample matters. It sums to one."""
+        if index < len(self.importance):
+            return self.importance[index]
+        weights = _uniform(feed, layer, shape)
+        if self.usual is not None and len(self.usual) == len(weights):
+            weights = weights * (self.usual + 1e-12)
+        return np.asarray(weights / weights.sum())
+
+
+@dataclass(frozen=True)
+class Statistics:
+    layers: dict[str, LayerStatistics]
+    no_gradients: str = ""
+    """Why the graph could not be differentiated."""
+
+
+def draw(weights: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """About `count` positions, the weightier the likelier, and weights for them that keep sums unbiased."""
+    chance = np.minimum(weights * count, 1) if count < np.count_nonzero(weights) else (weights > 0).astype(np.float32)
+    at = np.flatnonzero(np.diff(np.floor(np.concatenate([[0], chance.cumsum(dtype=np.float64)]) + rng.random())))
+    return at, (weights[at] / chance[at]).astype(np.float32)
+
+
+def _uniform(feed: Feed, layer: Layer, shape: Shape) -> Array:
+    real = None if layer.op == "Conv" else real_tokens(feed, shape)
+    weights = np.ones(layer.positions(shape), np.float32) if real is None else real.ravel().astype(np.float32)
+    return np.asarray(weights / max(weights.sum(), 1))
+
+
+class _Rows(NamedTuple):
+    patches: Array
+    weights: Array
+    outputs: Array
+    gradients: Array
+
+
+class _Accumulator:
+    def __init__(self, layer: Layer, samples: int) -> None:
+        self.layer = layer
+        self.quota = -(-int(np.clip(8 * max(layer.strip, layer.outputs), *_ROWS)) // samples)
+        self.moments = [Moments(layer.window.kernel) for _ in range(layer.groups)]
+        width = layer.outputs // layer.groups
+        self.metrics = np.zeros((layer.groups, width, width), np.float32)
+        self.importance: list[Array] = []
+        self._pending: list[_Rows] = []
+
+    def observe(self, values: Feed, gradient: Array | None, rng: np.random.Generator) -> tuple[Array, _Rows]:
+        """One sample's importance of positions, and the rows at some of them."""
+        layer, y = self.layer, values[self.layer.output]
+        importance = _uniform(values, layer, y.shape)
+        if gradient is not None and (power := layer.power(gradient) ** _TEMPER).sum() > 0:
+            # One random cotangent is a noisy guide, so every position that matters at all keeps some weight.
+            floor = (power > 0) * importance
+            importance = (1 - _FLOOR) * power / power.sum() + _FLOOR * floor / max(floor.sum(), 1e-30)
+        at, weights = draw(importance, self.quota, rng)
+        outputs = gradients = np.empty((0, layer.outputs), np.float32)
+        if layer.window.taps > 1:
+            outputs = layer.rows(y, at)
+        if gradient is not None:
+            gradients = layer.rows(gradient, at) * np.sqrt(weights / importance[at])[:, None]
+        return importance, _Rows(layer.patches(values[layer.input], at), weights, outputs, gradients)
+
+    def add(self, importance: Array, rows: _Rows) -> None:
+        self.importance.append(importance)
+        self._pending.append(rows)
+        if sum(len(rows.weights) for rows in self._pending) >= _FLUSH_ROWS:
+            self.flush()
+
+    def flush(self) -> None:
+        if not any(len(rows.weights) for rows in self._pending):
+            return
+        rows, layer = _Rows(*map(np.concatenate, zip(*self._pending, strict=True))), self.layer
+        self._pending = []
+        patches = by_group(rows.patches, layer.window.taps, layer.groups)
+        outputs, gradients = (np.split(part, layer.groups, 1) for part in (rows.outputs, rows.gradients))
+        for group, moments in enumerate(self.moments):
+            moments.add(patches[group], rows.weights, outputs[group])
+            self.metrics[group] += gradients[group].T @ gradients[group]
+
+    def finish(self) -> LayerStatistics:
+        self.flush()
+        count = len(self.importance)
+        groups = [m.weighting(metric / count) for m, metric in zip(self.moments, self.metrics, strict=True)]
+        del self.moments, self.metrics
+        same = len({len(weights) for weights in self.importance}) == 1
+        return LayerStatistics(groups, self.importance, np.mean(self.importance, 0) if same else None)
+
+
+def collect(
+    graph: Graph, layers: Sequence[Layer], samples: Sequence[Feed], judge: Judge | None, seed: int, progress: Progress
+) -> Statistics:
+    """Stream the samples through the model once. Without a `judge` there are no gradients: every error counts alike."""
+    tensors = [layer.output for layer in layers]
+    forward = Session(graph, [*graph.outputs, *(layer.input for layer in layers), *tensors])
+    reverse, only, failure = None, None, ""
+    if judge:
+        try:
+            reverse, only = _differentiate(graph, tensors, samples, forward, judge)
+        except ModelError as error:
+            failure = str(error)
+    accumulators = [_Accumulator(layer, len(samples)) for layer in layers]
+
+    def observe(index: int) -> list[tuple[Array, _Rows]]:
+        rng, feed = np.random.default_rng([seed, index]), samples[index]
+        values, gradients = feed | forward(feed), {}
+        if reverse and judge and only in (None, _shapes(feed)):
+            gradients = reverse(
+                values, dict(judge.cotangents(feed, {name: values[name] for name in graph.outputs}, rng))
+            )
+        return [a.observe(values, gradients.get(a.layer.output), rng) for a in accumulators]
+
+    with threadpool_limits(1):
+        results = parallel(observe, range(len(samples)))
+        for _, observations in zip(track(range(len(samples)), "calibrating", progress), results, strict=True):
+            for accumulator, observation in zip(accumulators, observations, strict=True):
+                accumulator.add(*observation)
+        finished = parallel(_Accumulator.finish, accumulators)
+        return Statistics({layer.name: result for layer, result in zip(layers, finished, strict=True)}, failure)
+
+
+def _shapes(feed: Feed) -> Shape:
+    return tuple(size for value in feed.values() for size in value.shape)
+
+
+def _differentiate(
+    graph: Graph, tensors: Sequence[str], samples: Sequence[Feed], forward: Session, judge: Judge
+) -> tuple[Gradients, Shape | None]:
+    """The reverse graph, and the one shape of sample that it takes, if it can't be made to take them all."""
+
+    def build(indices: set[int]) -> Gradients:
+        examples = [samples[index] | forward(samples[index]) for index in sorted(indices)]
+        seeded = [m.name for m in judge.measures if examples[0][m.name].dtype.kind == "f"]
+        return Gradients(graph, tensors, seeded, examples)
+
+    shapes = list(map(_shapes, samples))
+    try:
+        return build({0, *np.argmin(shapes, 0).tolist(), *np.argmax(shapes, 0).tolist()}), None
+    except ModelError:
+        ((commonest, count),) = Counter(shapes).most_common(1)
+        if not _LEAST_GRADIENTS <= count < len(shapes):
+            raise
+        return build({shapes.index(commonest)}), commonest

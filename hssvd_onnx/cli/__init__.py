@@ -1,0 +1,19 @@
+"""The command line. It parses, calls the Python API and prints; heavy modules load only once a command runs."""
+
+import os
+import sys
+
+from hssvd_onnx.cli.arguments import spread_outputs
+from hssvd_onnx.cli.commands import app
+from hssvd_onnx.cli.terminal import say
+from hssvd_onnx.errors import HssvdError
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # numpy and scipy each bring a pool of threads that spin when idle, on the cores that onnxruntime needs next.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    try:
+        app(spread_outputs(sys.argv[1:] if arguments is None else arguments), prog_name="hssvd-onnx")
+    except HssvdError as error:
+        say(f"error: {error}")
+        sys.exit(error.exit_status)

@@ -1,0 +1,95 @@
+"""The options that several commands share, and their parsing."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from typer import Argument, Option
+
+from hssvd_onnx.errors import UsageError
+
+T = TypeVar("T")
+
+
+def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+Model = Annotated[Path, Argument(help="An ONNX model.", show_default=False)]
+Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+Reports = Annotated[list[Path] | None, Option("--report", metavar="FILE.json", help="Write a report.")]
+
+Calib = Annotated[
+    Path | None, _option("Data", "Sample inputs: a folder, dataset.txt, .npy, .npz or sentences.", "DATA")
+]
+InputShapes = Annotated[
+    list[str] | None, _option("Data", "The shape of an input with dynamic axes.", "NAME=1,3,640,640")
+]
+OutputKinds = Annotated[
+    list[str] | None, _option("Data", "What an output holds, where the guess is wrong.", "NAME=KIND")
+]
+States = Annotated[list[str] | None, _option("Data", "A streaming model's output that is fed back.", "OUT=IN")]
+Preset = Annotated[str | None, _option("Data", "Image preprocessing.", "imagenet|ultralytics")]
+Mean = Annotated[str | None, _option("Data", "The mean of each channel, from 0 to 255.", "R,G,B")]
+Std = Annotated[str | None, _option("Data", "The deviation of each channel, from 0 to 255.", "R,G,B")]
+Bgr = Annotated[bool, _option("Data", "The model takes blue first.", None, "--bgr")]
+Resize = Annotated[str | None, _option("Data", "How images are fitted to the input.", "crop|stretch|letterbox")]
+Tokenizer = Annotated[Path | None, _option("Data", "A tokenizer.json, for a file of sentences.", "FILE")]
+
+Flops = Annotated[float | None, _option("Budget", "The share of MACs to keep.", "F")]
+Size = Annotated[float | None, _option("Budget", "The share of parameters to keep.", "F")]
+Latency = Annotated[float | None, _option("Budget", "The share of time on the target to keep.", "F")]
+MaxDrift = Annotated[float | None, _option("Budget", "The most drift that any output may have.", "D")]
+
+Target = Annotated[str | None, _option("Target", "cpu or rk3588; export also takes the toolkit's other chips.", "NAME")]
+Dtype = Annotated[str | None, _option("Target", "What the NPU computes in: i8 for images with data, else fp.", "i8|fp")]
+Outputs = Annotated[list[str] | None, _option("Target", "Cut the graph at these tensors.", "NAME...")]
+Head = Annotated[str, _option("Target", "raw cuts a YOLO detector to the model zoo's layout.", "keep|raw")]
+
+Algorithm = Annotated[str, _option("RKNN", "The quantization algorithm.", "normal|mmse|kl_divergence|gdq")]
+Meta = Annotated[list[str] | None, _option("RKNN", "Add to the model's custom_string.", "K=V")]
+RknnPython = Annotated[str | None, _option("RKNN", "An interpreter that has rknn-toolkit2.", "PATH")]
+ToolkitVersion = Annotated[str | None, _option("RKNN", "The release of rknn-toolkit2 to use.", "VERSION")]
+Device = Annotated[str | None, _option("RKNN", "Also time each layer on this attached board.", "ID")]
+
+
+def numbers(option: str, text: str, kind: Callable[[str], T]) -> tuple[T, ...]:
+    try:
+        return tuple(map(kind, text.strip("[]()").replace("x", ",").replace(",", " ").split() or [""]))
+    except ValueError:
+        raise UsageError(f"{option} takes numbers with commas between them, not {text!r}") from None
+
+
+def pairs(option: str, texts: Sequence[str] | None, form: str) -> dict[str, str]:
+    if wrong := [text for text in texts or () if "=" not in text]:
+        raise UsageError(f"{option} takes {form}, not {wrong[0]!r}")
+    return {name: value for name, _, value in (text.partition("=") for text in texts or ())}
+
+
+def shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    given = pairs("--input-shape", texts, "NAME=1,3,640,640")
+    return {name: numbers("--input-shape", text, int) for name, text in given.items()}
+
+
+def data_options(given: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `Inputs`, from a command's parameters."""
+    from hssvd_onnx.calibration.images import Preprocessing
+
+    mean, std = (None if given[name] is None else numbers(f"--{name}", given[name], float) for name in ("mean", "std"))
+    return {
+        "input_shapes": shapes(given["input_shape"]),
+        "output_kinds": pairs("--output-kind", given["output_kind"], "NAME=KIND"),
+        "states": pairs("--state", given["state"], "OUT=IN"),
+        "preprocessing": Preprocessing(given["preset"], mean, std, given["bgr"], given["resize"], given["tokenizer"]),
+        "max_drift": given["max_drift"],
+    }
+
+
+def spread_outputs(arguments: Sequence[str]) -> list[str]:
+    """`--outputs a b` as `--outputs a --outputs b`, which is all that the parser takes."""
+    result: list[str] = []
+    listing = False
+    for argument in arguments:
+        listing = argument == "--outputs" if argument.startswith("-") else listing
+        result += ["--outputs", argument] if listing and "--outputs" not in (argument, *result[-1:]) else [argument]
+    return result

@@ -1,0 +1,152 @@
+"""Results as tables on stdout."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from hssvd_onnx.calibration.drift import OutputDrift
+from hssvd_onnx.cli.terminal import printable
+from hssvd_onnx.exporting import ExportReport
+from hssvd_onnx.inspection import Inspection
+from hssvd_onnx.report import Report
+from hssvd_onnx.verification import Verification
+
+_MOST_OUTPUTS = 6
+
+
+def optimized(report: Report, path: Path) -> None:
+    before, after = report.before, report.after
+    time = "time, measured on one thread" if report.time_is == "measured" else f"time, estimated on {report.target}"
+    rows = [
+        ("file", before.bytes, after.bytes, "B"),
+        (time, before.time_us / 1e6, after.time_us / 1e6, "s"),
+        *([("predicted cycles", before.cycles, after.cycles or 0, "")] if before.cycles else []),
+        ("MACs", before.macs, after.macs, ""),
+        ("parameters", before.parameters, after.parameters, ""),
+    ]
+    _table(
+        ("", "before", "after", "kept"),
+        ((name, _si(old, unit), _si(new, unit), f"{new / old:.0%}" if old else "") for name, old, new, unit in rows),
+    )
+    _drifts(report.outputs, report.held_out)
+    forms = Counter(layer.form for layer in report.layers)
+    _line("Layers: " + (", ".join(f"{count} {form}" for form, count in forms.most_common()) or "none with weights"))
+    if report.exact:
+        _line(
+            "Exact: " + ", ".join(f"{name.replace('_', ' ')} ({len(layers)})" for name, layers in report.exact.items())
+        )
+    if report.float16_bytes_saved:
+        _line(f"float16 saved {_si(report.float16_bytes_saved, 'B')}. onnxruntime's quantizer needs --weights keep.")
+    _notes(report.notes)
+    _line(f"Wrote {path}")
+
+
+def inspected(result: Inspection) -> None:
+    rows = (
+        (
+            x.name,
+            x.op,
+            f"{x.inputs}→{x.outputs} {'×'.join(map(str, x.kernel))}".strip(),
+            _si(x.macs),
+            _si(x.parameters or 0),
+            _si((x.estimated_us or 0) / 1e6, "s"),
+            x.reason,
+        )
+        if x.macs is not None
+        else (x.name, x.op, "", "", "", "", x.reason)
+        for x in result.layers
+    )
+    _table(("layer", "op", "shape", "MACs", "weights", "est. time", "left alone because"), rows)
+    for description, count in Counter(result.attention.values()).items():
+        _line(f"{count} attention blocks: {description}")
+    totals, shapes = (
+        result.totals,
+        ", ".join(f"{name}={','.join(map(str, shape))}" for name, shape in result.input_shapes.items()),
+    )
+    _line(
+        f"{_si(totals.macs)} MACs, {_si(totals.parameters)} parameters, "
+        f"an estimated {_si(totals.time_us / 1e6, 's')} on {result.target}, at {shapes}"
+    )
+
+
+def verified(result: Verification) -> None:
+    _drifts(result.outputs, result.held_out)
+    if result.relative_change is not None:
+        _line(f"On made-up inputs the outputs differ by {result.relative_change:.3%} of their size.")
+    _line("Passed" if result.passed else "Failed")
+
+
+def exported(report: ExportReport, path: Path) -> None:
+    estimate = f", an estimated {_si(report.estimated_us / 1e6, 's')} on one NPU core" if report.estimated_us else ""
+    _line(
+        f"{report.target}, {report.dtype}: {_si(report.bytes, 'B')}, "
+        f"{_si(report.compiler_cycles)} compiler cycles{estimate}"
+    )
+    _drifts(report.outputs, report.held_out, "simulated ")
+    on_cpu = Counter(layer.partition(":")[0] for layer in report.cpu_layers)
+    _line("On the CPU: " + (", ".join(f"{count} {op}" for op, count in on_cpu.most_common()) or "nothing"))
+    for line in (report.device_times or "").splitlines():
+        _line(line)
+    _notes(report.notes)
+    _line(f"Wrote {path}. The board needs librknnrt.so {report.toolkit_version} or later.")
+
+
+def _drifts(drifts: Sequence[OutputDrift], samples: int, source: str = "") -> None:
+    worst = sorted(drifts, key=lambda drift: -drift.upper / drift.limit)[:_MOST_OUTPUTS]
+    rows = [
+        (
+            x.name,
+            x.kind,
+            f"{x.drift:.3g}",
+            f"{x.upper:.3g}",
+            f"{x.limit:.3g}",
+            "" if x.agreement is None else f"{x.agreement:.1%} {x.agreement_name}",
+        )
+        for x in drifts
+        if x in worst
+    ]
+    if rows:
+        _table(
+            (
+                "output",
+                "kind",
+                f"{source}drift",
+                "at most",
+                "limit",
+                f"on {samples} held-out samples" if samples else "",
+            ),
+            rows,
+        )
+    if len(drifts) > len(rows):
+        _line(f"and {len(drifts) - len(rows)} outputs that are further from their limits")
+
+
+def _notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        _line(f"Note: {note}.")
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table, console = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False), Console()
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    if not console.is_terminal:
+        console.width = 1000  # a row stays on one line, for grep
+    console.print(table, "")
+
+
+def _line(text: str) -> None:
+    print(printable(text))
+
+
+def _si(value: float, unit: str = "") -> str:
+    steps = ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""), (1e-3, "m"), (1e-6, "µ"))
+    scale, prefix = next((step for step in steps if value >= 0.9995 * step[0]), (1, ""))
+    return f"{value / scale:.3g} {prefix}{unit}".strip()

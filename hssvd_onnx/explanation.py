@@ -1,0 +1,92 @@
+"""Turning what the pipeline did, and left undone, into the entries of a report."""
+
+from collections.abc import Sequence
+
+from hssvd_onnx import budgets
+from hssvd_onnx.allocation import Choice, Plan
+from hssvd_onnx.graph.attention import find_attention
+from hssvd_onnx.graph.layers import Layer
+from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.sites import Cell, Table, find_sites
+from hssvd_onnx.passes.heads import query_key, value_output
+from hssvd_onnx.passes.lowrank import Whole, why_not
+from hssvd_onnx.passes.offer import Curve, Narrowing
+from hssvd_onnx.passes.scene import Scene
+from hssvd_onnx.report import LayerReport, Totals
+from hssvd_onnx.targets.census import count_parameters
+from hssvd_onnx.targets.rk3588 import Rk3588
+
+
+def totals(scene: Scene, size: int, measured_us: float | None) -> Totals:
+    ops, target = scene.ops.values(), scene.target
+    cycles = int(sum(target.cycles(op) * op.repeats for op in ops)) if isinstance(target, Rk3588) else None
+    time = budgets.total(budgets.timer(target), ops) if measured_us is None else measured_us
+    return Totals(int(budgets.total(budgets.macs, ops)), count_parameters(scene.graph), size, round(time, 1), cycles)
+
+
+def all_sites(scene: Scene) -> list[Layer]:
+    """Every layer, table and cell, in graph order."""
+    place = {node: index for index, node in enumerate(scene.ops)}
+    sites = [*scene.layers, *scene.frozen, *find_sites(scene.graph, list(scene.ops))]
+    return sorted(sites, key=lambda site: place[site.nodes[0]])
+
+
+def obstacle(scene: Scene, site: Layer) -> str:
+    """Why no budget would factorize a site."""
+    return why_not(site) if scene.selection.allows(site.name) else "--skip or --only excludes it"
+
+
+def describe_layers(
+    scene: Scene, result: Graph, plan: Plan | None, curves: Sequence[Curve] | None
+) -> list[LayerReport]:
+    chosen: dict[str, Choice] = {}
+    narrowed: dict[str, dict[str, int]] = {}
+    for curve, option in plan.choices if plan else ():
+        if isinstance(curve, Narrowing):
+            for side, units in (("inputs", curve.readers), ("outputs", curve.writers)):
+                for name, unit in units.items():
+                    narrowed.setdefault(name, {})[side] = int(curve.ranks[option, 0]) * unit
+        elif not isinstance(curve, Whole):
+            chosen |= dict.fromkeys(curve.names, (curve, option))
+    offered = {name for curve in curves or () if not isinstance(curve, Whole) for name in curve.names}
+    reports = []
+    for site in all_sites(scene):
+        form, ranks, widths = "narrowed", [], narrowed.get(site.name, {})
+        if site.name in chosen:
+            curve, option = chosen[site.name]
+            form, ranks = curve.form, curve.ranks[option].tolist()
+        if ranks or widths:
+            reports.append(LayerReport(site.name, site.op, form, ranks, widths, _nodes(result, site), ""))
+        else:
+            reason = _reason(scene, site, curves is not None, site.name in offered)
+            reports.append(LayerReport(site.name, site.op, "whole", [], {}, [], reason))
+    return [*reports, *(LayerReport(x.name, x.op, "whole", [], {}, [], x.reason) for x in scene.refusals)]
+
+
+def _nodes(graph: Graph, site: Layer) -> list[str]:
+    """The nodes that now compute what a site did."""
+    outputs = filter(None, site.nodes[-1].outputs if isinstance(site, Cell) else [site.output])
+    return [node.name for node in graph.upstream(outputs, {site.input, *site.nodes[0].inputs})]
+
+
+def _reason(scene: Scene, site: Layer, lossy: bool, offered: bool) -> str:
+    if reason := obstacle(scene, site):
+        return reason
+    if not lossy:
+        return "no lossy rewrite was needed or allowed"
+    if offered:
+        return "its forms are slower, or save less for their drift than those of other layers"
+    return "tables shrink only under --size" if isinstance(site, Table) else "this method has no smaller form for it"
+
+
+def describe_attention(scene: Scene) -> dict[str, str]:
+    """For each attention block, by the name of its Softmax, what can be done to its heads."""
+    blocks = {}
+    for attention in find_attention(scene.graph, scene.trace, [*scene.layers, *scene.frozen]):
+        pairs = {"query-key": query_key(scene.graph, attention), "value": value_output(scene.graph, attention)}
+        parts = (
+            f"{side} size stays: {pair}" if isinstance(pair, str) else f"{side} size can shrink"
+            for side, pair in pairs.items()
+        )
+        blocks[attention.softmax.name] = "; ".join(parts)
+    return blocks

@@ -1,0 +1,1 @@
+"""Loading, editing, running and saving ONNX graphs."""

@@ -1,0 +1,191 @@
+"""An editable view of a model that gives back everything it was not asked to change."""
+
+import copy
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from hssvd_onnx.arrays import Array
+from hssvd_onnx.graph.constants import evaluate, is_foldable, literal
+from hssvd_onnx.graph.node import Node, defined, nested
+
+
+class Graph:
+    """Nodes indexed by the tensors they write and read, and constants as arrays.
+
+    Nodes and arrays are never changed in place, so `copy` is cheap. The order of nodes is derived, and a node that
+    no output needs is not part of the model.
+    """
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.shell = _without(model, {"graph"})
+        """The model without its nodes and initializers: the interface, the opsets and all metadata."""
+        self.shell.graph.CopyFrom(_without(model.graph, {"node", "initializer"}))
+        self.tensors: dict[str, Array] = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer}
+        self._notes = {
+            t.name: onnx.TensorProto(doc_string=t.doc_string, metadata_props=t.metadata_props)
+            for t in model.graph.initializer
+            if t.doc_string or t.metadata_props
+        }
+        self.inputs = [value for value in self.shell.graph.input if value.name not in self.tensors]
+        self.outputs: list[str] = [value.name for value in model.graph.output]
+        self.producers: dict[str, Node] = {}
+        self._readers: dict[str, tuple[Node, ...]] = {}
+        self._reshaped: set[str] = set()
+        self._places = {name: place for place, node in enumerate(model.graph.node) for name in node.output}
+        scopes = [model.graph, *(body for node in model.graph.node for body in nested(node))]
+        self._names = {name for scope in scopes for name in (*defined(scope), *(node.name for node in scope.node))}
+        for proto in model.graph.node:
+            # A copy, since a reference to one node would keep the whole proto in memory.
+            node = Node(copy.deepcopy(proto))
+            if (value := literal(node)) is not None and node.output not in self.outputs:
+                self.tensors[node.output] = value
+            else:
+                self.add(node)
+        self.prune()
+
+    @property
+    def opset(self) -> int:
+        return max((entry.version for entry in self.shell.opset_import if entry.domain in ("", "ai.onnx")), default=1)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes that the outputs need, in topological order and as near to the file's as that allows."""
+        needed = self.upstream(self.outputs)
+        placed = sorted((node.output for node in needed if node.output in self._places), key=self._places.__getitem__)
+        return self.upstream([*placed, *self.outputs])
+
+    def upstream(self, wanted: Iterable[str], given: Collection[str] = ()) -> list[Node]:
+        """The nodes that compute `wanted` from `given`, the inputs and the constants, in topological order."""
+        order: list[Node] = []
+        seen: set[Node] = set()
+        stack: list[str | Node] = [*reversed(list(wanted))]
+        while stack:
+            item = stack.pop()
+            if isinstance(item, Node):
+                order.append(item)
+            elif item not in given and (node := self.producers.get(item)) and node not in seen:
+                seen.add(node)
+                stack += [node, *reversed(node.reads)]
+        return order
+
+    def readers(self, name: str) -> tuple[Node, ...]:
+        return self._readers.get(name, ())
+
+    def only_reader(self, name: str) -> Node | None:
+        """The one node that needs a tensor, if nothing else does."""
+        readers = self.readers(name)
+        return readers[0] if len(readers) == 1 and name not in self.outputs else None
+
+    def is_constant(self, name: str) -> bool:
+        node = self.producers.get(name)
+        return name in self.tensors if node is None else is_foldable(node) and all(map(self.is_constant, node.reads))
+
+    def constant(self, name: str) -> Array | None:
+        """A tensor's value, looking through casts and changes of layout, or `None` when it isn't constant."""
+        return self._fold(name) if self.is_constant(name) else None
+
+    def _fold(self, name: str) -> Array:
+        if name in self.tensors:
+            return self.tensors[name]
+        node = self.producers[name]
+        return evaluate(node, {read: self._fold(read) for read in node.reads}, self.opset)[node.outputs.index(name)]
+
+    def is_shared(self, name: str) -> bool:
+        """Whether a constant, or one it is made from, has another use, so that replacing this one frees nothing."""
+        if self.only_reader(name) is None:
+            return True
+        node = self.producers.get(name)
+        return node is not None and bool(node.inputs) and self.is_shared(node.inputs[0])
+
+    def fresh(self, stem: str) -> str:
+        """A name that no tensor or node of any scope has."""
+        name, count = stem, 1
+        while name in self._names:
+            count += 1
+            name = f"{stem}_{count}"
+        self._names.add(name)
+        return name
+
+    def store(self, stem: str, value: Array) -> str:
+        """Add a constant and return its name."""
+        name = self.fresh(stem)
+        self.tensors[name] = np.asarray(value, order="C")
+        return name
+
+    def emit(self, op: str, inputs: Sequence[str | Array], stem: str, output: str = "", **attributes: Any) -> str:
+        """Add a node with one output, storing any arrays among its inputs, and return the output's name."""
+        name = self.fresh(stem)
+        names = [x if isinstance(x, str) else self.store(f"{name}.{index}", x) for index, x in enumerate(inputs)]
+        return self.add(Node.make(op, names, [output or self.fresh(f"{name}_out")], name, **attributes)).output
+
+    def add(self, node: Node) -> Node:
+        """Add a node in place of whatever wrote its outputs."""
+        for name in filter(None, node.outputs):
+            self.tensors.pop(name, None)
+            if name in self.producers:
+                self.remove(self.producers[name])
+        self.producers.update((name, node) for name in node.outputs if name)
+        for name in node.reads:
+            self._readers[name] = (*self.readers(name), node)
+        return node
+
+    def remove(self, node: Node) -> None:
+        for name in node.outputs:
+            self.producers.pop(name, None)
+        for name in node.reads:
+            self._readers[name] = tuple(reader for reader in self.readers(name) if reader is not node)
+
+    def forget_shapes(self, names: Iterable[str]) -> None:
+        """Drop the declared shapes of tensors that a rewrite has resized."""
+        self._reshaped.update(names)
+
+    def prune(self) -> None:
+        """Drop the nodes and constants that no output needs."""
+        for node in set(self.producers.values()).difference(self.upstream(self.outputs)):
+            self.remove(node)
+        self.tensors = {name: v for name, v in self.tensors.items() if self.readers(name) or name in self.outputs}
+
+    def copy(self) -> "Graph":
+        twin = copy.copy(self)
+        for field in ("tensors", "producers", "_readers", "_names", "_reshaped"):
+            setattr(twin, field, getattr(self, field).copy())
+        return twin
+
+    def to_model(self) -> onnx.ModelProto:
+        self.prune()
+        model: onnx.ModelProto = copy.deepcopy(self.shell)
+        graph = model.graph
+        graph.node.extend(node.proto for node in self.nodes)
+        for name, value in self.tensors.items():
+            graph.initializer.append(numpy_helper.from_array(value, name))
+            graph.initializer[-1].MergeFrom(self._notes.get(name, onnx.TensorProto()))
+        # IR 3 lists every initializer as an input. From IR 4 on, one that is listed is a default that callers may feed.
+        fed = {value.name for value in self.inputs} | (set(self.tensors) if model.ir_version > 3 else set())
+        model.ir_version = max(model.ir_version, 4)
+        graph.ClearField("input")
+        graph.input.extend(value for value in self.shell.graph.input if value.name in fed)
+        known = (self.producers.keys() | self.tensors.keys()) - self._reshaped
+        graph.ClearField("value_info")
+        graph.value_info.extend(value for value in self.shell.graph.value_info if value.name in known)
+        return model
+
+
+def element_type(value: onnx.ValueInfoProto) -> np.dtype[Any]:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
+    """Sizes, with a name or "?" for each dynamic axis, or `None` when even the rank is unknown."""
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in value.type.tensor_type.shape.dim)
+
+
+def _without(message: Any, fields: set[str]) -> Any:
+    kept = {f.name: getattr(message, f.name) for f in message.DESCRIPTOR.fields if f.name not in fields}
+    present = {name: v for name, v in kept.items() if hasattr(v, "extend") or message.HasField(name)}
+    return type(message)(**present)

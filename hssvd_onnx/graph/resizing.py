@@ -1,0 +1,42 @@
+"""Changing the size of an axis along a path of nodes, without disturbing the shape arithmetic around it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from hssvd_onnx.arrays import Shape
+from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.node import Node
+
+
+def pinned(graph: Graph, shape: str, length: int, sizes: Mapping[int, int], output: str = "") -> str:
+    """A shape vector with some entries set to `sizes`."""
+    keep, fixed = np.ones(length, np.int64), np.zeros(length, np.int64)
+    keep[list(sizes)], fixed[list(sizes)] = 0, list(sizes.values())
+    if not output and (value := graph.constant(shape)) is not None:
+        return graph.store("shape", value * keep + fixed)
+    return graph.emit("Add", [graph.emit("Mul", [shape, keep], "shape"), fixed], "shape", output)
+
+
+def resized(graph: Graph, node: Node, before: Shape, vector: Shape, sizes: Mapping[int, int]) -> Node:
+    """A Reshape or Expand whose output, once of shape `before`, has `sizes`. `vector` is the shape of its shape."""
+    missing = len(before) - vector[0]
+    return node.with_input(
+        1, pinned(graph, node.inputs[1], vector[0], {a - missing: n for a, n in sizes.items() if a >= missing})
+    )
+
+
+def hide_resize(graph: Graph, name: str, before: Shape, axes: Shape, stand_in: str = "") -> None:
+    """Have every `Shape` of a tensor go on reporting its old size along `axes`.
+
+    Exporters derive other things from it, such as the softmax scale of attention, and those must keep their values.
+    """
+    graph.forget_shapes([name])
+    for node in graph.readers(name):
+        if node.op == "Shape":
+            reported = range(len(before))[node.attributes.get("start", 0) : node.attributes.get("end")]
+            true = graph.add(node.edited([stand_in or name], [graph.fresh("resized_shape")])).output
+            graph.remove(node)
+            pinned(
+                graph, true, len(reported), {reported.index(a): before[a] for a in axes if a in reported}, node.output
+            )

@@ -1,0 +1,114 @@
+"""Running a graph, or any slice of it, on onnxruntime."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import onnx
+import onnxruntime as ort
+from onnx import helper, numpy_helper
+
+from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.errors import ModelError, one_line
+from hssvd_onnx.graph.model import Graph
+
+T = TypeVar("T")
+U = TypeVar("U")
+CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
+_INLINE_BYTES = 4096  # shape inference reads small constants, so they stay in the proto
+
+
+class Session:
+    """Computes the tensors `wanted` from the graph's inputs and from `given`, one sample a call, on one thread.
+
+    Cores are kept busy by `parallel`, across samples, so no code has to know which axis is the batch.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        wanted: Sequence[str] | None = None,
+        given: Mapping[str, onnx.ValueInfoProto] | None = None,
+        optimize: bool = True,
+    ) -> None:
+        self.wanted = list(dict.fromkeys(graph.outputs if wanted is None else wanted))
+        model, large = extract(graph, self.wanted, given or {})
+        self.inputs = [value.name for value in model.graph.input]
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.enable_cpu_mem_arena = False  # an arena grows to hold every output that the caller keeps
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._weights = [ort.OrtValue.ortvalue_from_numpy(value) for value in large.values()]
+        if large:
+            options.add_external_initializers(list(large), self._weights)
+        try:
+            self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise ModelError(f"onnxruntime can't load the model: {one_line(error)}") from error
+
+    def __call__(self, feed: Mapping[str, Array]) -> Feed:
+        try:
+            values = self._session.run(self.wanted, {name: feed[name] for name in self.inputs})
+        except Exception as error:
+            raise ModelError(f"onnxruntime can't run the model on this input: {one_line(error)}") from error
+        return dict(zip(self.wanted, values, strict=True))
+
+
+def extract(
+    graph: Graph, wanted: Sequence[str], given: Mapping[str, onnx.ValueInfoProto]
+) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """The slice as a model with no declared shapes, and apart from it the large weights, which it marks external."""
+    nodes = graph.upstream(wanted, given)
+    written = {name for node in nodes for name in node.outputs}
+    # A node with several outputs may have to run again although one of them is given.
+    reads = [
+        name for name in dict.fromkeys([*(n for node in nodes for n in node.reads), *wanted]) if name not in written
+    ]
+    sources = {value.name: value for value in graph.inputs} | dict(given)
+    shell = graph.shell
+    model = onnx.ModelProto(ir_version=max(shell.ir_version, 4), opset_import=shell.opset_import)
+    model.functions.extend(shell.functions)
+    model.graph.name = "slice"
+    model.graph.node.extend(node.proto for node in nodes)
+    model.graph.input.extend(sources[name] for name in reads if name in sources)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
+    model.graph.sparse_initializer.extend(shell.graph.sparse_initializer)
+    large = {}
+    for name in reads:
+        if name in sources or (value := graph.tensors.get(name)) is None:
+            continue
+        if value.nbytes <= _INLINE_BYTES or value.dtype.name not in ("float32", "float16", "int8", "uint8"):
+            model.graph.initializer.append(numpy_helper.from_array(value, name))
+        else:
+            large[name] = value
+            stub = model.graph.initializer.add(name=name, dims=value.shape, data_location=onnx.TensorProto.EXTERNAL)
+            stub.data_type = helper.np_dtype_to_tensor_dtype(value.dtype)
+            stub.external_data.add(key="location", value="memory")
+    return model, large
+
+
+def describe(name: str, values: Sequence[Any]) -> onnx.ValueInfoProto:
+    """Declare a tensor from examples of it: an axis is fixed where they all agree."""
+    first = values[0]
+    if isinstance(first, list):
+        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(first[0].dtype), None)
+    shapes = {value.shape for value in values}
+    shape = None
+    if len(set(map(len, shapes))) == 1:
+        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(first.dtype), shape)
+
+
+def parallel(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """`map` on every core, in order, holding only a few results at a time."""
+    with ThreadPoolExecutor(CORES) as pool:
+        pending: deque[Future[U]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * CORES:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,123 @@
+"""True shapes, found by running the graph once: files declare wrong ones, and inference gives up on dynamic ones."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import shape_inference
+
+from hssvd_onnx.arrays import Array, Feed, Shape
+from hssvd_onnx.errors import ModelError, UsageError
+from hssvd_onnx.graph.model import Graph, declared_shape, element_type
+from hssvd_onnx.graph.runtime import Session, extract
+
+_SMALL = 16
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What every tensor looked like for one sample."""
+
+    feed: Feed
+    shapes: dict[str, Shape]
+    dtypes: dict[str, np.dtype[Any]]
+    values: dict[str, Array]
+    """Those of scalars and shape vectors."""
+    live: frozenset[str]
+    """The tensors that depend on an input's values, and not only on its shape."""
+
+
+def trace(graph: Graph, feed: Feed) -> Trace:
+    nodes = graph.nodes
+    live = set(feed)
+    for node in nodes:
+        if node.op not in ("Shape", "Size") and live.intersection(node.reads):
+            live.update(filter(None, node.outputs))
+    names = [name for node in nodes for name in node.outputs if name and (graph.readers(name) or name in graph.outputs)]
+    computed = Session(graph, names, optimize=False)(feed) if names else {}
+    tensors = {name: v for name, v in (graph.tensors | feed | computed).items() if isinstance(v, np.ndarray)}
+    return Trace(
+        feed,
+        {name: value.shape for name, value in tensors.items()},
+        {name: value.dtype for name, value in tensors.items()},
+        {name: value for name, value in tensors.items() if value.size <= _SMALL},
+        frozenset(live),
+    )
+
+
+def fixed_size(graph: Graph, name: str, axis: int) -> int | None:
+    """A tensor's size along an axis, if that is the same for every input that the model declares."""
+    shape = inferred_shapes(graph, [name])[name]
+    return size if shape and isinstance(size := shape[axis], int) else None
+
+
+def inferred_shapes(graph: Graph, names: Sequence[str]) -> dict[str, tuple[int | str, ...] | None]:
+    """What follows from the declared inputs alone."""
+    inferred = shape_inference.infer_shapes(extract(graph, names, {})[0], data_prop=True).graph
+    known = [value for value in (*inferred.input, *inferred.output, *inferred.value_info) if declared_shape(value)]
+    return {name: next((declared_shape(value) for value in known if value.name == name), None) for name in names}
+
+
+def check_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> None:
+    """Refuse an `--input-shape` that the model doesn't allow."""
+    declared = {value.name: declared_shape(value) for value in graph.inputs}
+    for name, shape in shapes.items():
+        if name not in declared:
+            raise UsageError(f"--input-shape names {name!r}, but the model's inputs are {list(declared)}")
+        if not fits(shape, declared[name]) or min(shape, default=1) < 1:
+            raise UsageError(f"--input-shape gives {name!r} the shape {shape}, but the model takes {declared[name]}")
+
+
+def fits(shape: Shape, declared: tuple[int | str, ...] | None) -> bool:
+    return declared is None or (
+        len(shape) == len(declared) and all(isinstance(d, str) or d == n for n, d in zip(shape, declared, strict=True))
+    )
+
+
+def made_up_feed(graph: Graph, shapes: Mapping[str, Shape], seed: int = 0, like: Feed | None = None) -> Feed:
+    """Random inputs at `shapes`, or at guessed ones. They may check an exact rewrite, and never justify a lossy one.
+
+    Inputs that `shapes` doesn't name come from the real sample `like` where they can.
+    """
+    check_shapes(graph, shapes)
+    rng = np.random.default_rng(seed)
+    declared = {value.name: declared_shape(value) or () for value in graph.inputs}
+    named = {
+        axis: size
+        for name, shape in shapes.items()
+        for axis, size in zip(declared[name], shape, strict=False)
+        if isinstance(axis, str) and axis != "?"
+    }
+    feed = {}
+    for value in graph.inputs:
+        name, axes = value.name, declared[value.name]
+        if not value.type.HasField("tensor_type"):
+            raise ModelError(f"the input {name!r} is not a tensor")
+        usual = like[name].shape if like else tuple(_guess(axes, index) for index in range(len(axes)))
+        shape = shapes.get(name) or tuple(named.get(str(a), size) for a, size in zip(axes, usual, strict=False))
+        dtype = element_type(value)
+        if like:
+            feed[name] = np.resize(like[name], shape or usual)
+        elif dtype.kind == "f" and "mask" not in name.lower():
+            feed[name] = np.asarray(rng.standard_normal(shape), dtype)
+        elif dtype == np.uint8 or ("ids" in name.lower() and "type" not in name.lower()):
+            feed[name] = np.asarray(rng.integers(0, _id_limit(graph, name), shape), dtype)
+        else:
+            feed[name] = np.ones(shape, dtype) if "type" not in name.lower() else np.zeros(shape, dtype)
+    return feed
+
+
+def _guess(axes: tuple[int | str, ...], index: int) -> int:
+    axis = axes[index]
+    if isinstance(axis, int):
+        return axis
+    if index == 0 or "batch" in axis.lower():
+        return 1
+    return 224 if len(axes) == 4 and (axes[1] in (1, 3) or axes[3] in (1, 3)) else 64
+
+
+def _id_limit(graph: Graph, name: str) -> int:
+    """The size of the table that an integer input indexes, or a number that any vocabulary exceeds."""
+    tables = [graph.tensors.get(node.inputs[0]) for node in graph.readers(name) if node.op == "Gather"]
+    return min((len(table) for table in tables if table is not None), default=32)

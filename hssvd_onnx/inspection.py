@@ -1,0 +1,58 @@
+"""`inspect`: a model's layers, their cost, and why any can't be factorized."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hssvd_onnx import budgets
+from hssvd_onnx.arrays import Shape
+from hssvd_onnx.calibration.sources import takes_images
+from hssvd_onnx.explanation import all_sites, describe_attention, obstacle, totals
+from hssvd_onnx.graph.io import ModelSource, load_graph, load_model, stored_bytes
+from hssvd_onnx.graph.trace import made_up_feed
+from hssvd_onnx.passes.scene import look
+from hssvd_onnx.report import Totals
+from hssvd_onnx.targets import choose_dtype, choose_target
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    name: str
+    op: str
+    inputs: int | None
+    outputs: int | None
+    kernel: Shape
+    macs: int | None
+    parameters: int | None
+    estimated_us: float | None
+    reason: str
+    """Why it can't be factorized; empty if it can."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    target: str
+    input_shapes: dict[str, Shape]
+    totals: Totals
+    layers: list[LayerCost]
+    attention: dict[str, str]
+
+
+def inspect(
+    model: ModelSource,
+    *,
+    target: str = "cpu",
+    dtype: str | None = None,
+    input_shapes: Mapping[str, Shape] | None = None,
+) -> Inspection:
+    proto = load_model(model)
+    graph = load_graph(proto)
+    feed = made_up_feed(graph, input_shapes or {})
+    scene = look(graph, feed, choose_target(target, choose_dtype(dtype, takes_images(graph))))
+    time, layers = budgets.timer(scene.target), []
+    for site in all_sites(scene):
+        op = scene.op(site)
+        costs = int(op.macs), int(op.weights), round(float(time(op)), 1)
+        layers.append(LayerCost(site.name, site.op, op.inputs, op.outputs, op.kernel, *costs, obstacle(scene, site)))
+    layers += [LayerCost(x.name, x.op, None, None, (), None, None, None, x.reason) for x in scene.refusals]
+    shapes = {name: value.shape for name, value in feed.items()}
+    return Inspection(target, shapes, totals(scene, stored_bytes(proto), None), layers, describe_attention(scene))

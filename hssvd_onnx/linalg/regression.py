@@ -1,0 +1,92 @@
+"""Fitting a chain of factors to what a layer should have produced, on the patches that it really receives."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from hssvd_onnx.arrays import Array, Shape
+from hssvd_onnx.linalg.forms import Chain, apply
+from hssvd_onnx.linalg.moments import Moments, Weighting, damped, scarcity
+from hssvd_onnx.linalg.spectra import solve
+
+_WIDEST_SOLVE = 1600
+_JUDGED_OUTPUTS = 64
+_RIDGES = 8, 1, 0.15, 0.02, 0.002
+_ONE = np.ones((1, 1), np.float32)
+
+
+class Regression:
+    """Weighted least squares from `patches` to `targets`, both overwritten, with a ridge towards the starting weight.
+
+    Rows of one sample are alike, and a few may carry most of the weight, so their number can't set the ridge. It is
+    chosen on the rows from `split` on, which must come from samples of their own.
+    """
+
+    def __init__(self, patches: Array, targets: Array, weights: Array, kernel: Shape, split: int) -> None:
+        weights = weights / weights.sum()
+        roots = np.sqrt(weights)
+        self.mean, self._target_mean = weights @ patches, weights @ targets
+        for rows, mean in ((patches, self.mean), (targets, self._target_mean)):
+            rows -= mean
+            rows *= roots[:, None]
+        self.patches, self._targets, self._split = patches, targets, split
+        self._moments = Moments(kernel)
+        self._moments.add_centred(patches, roots)
+
+    def refine(self, weight: Array) -> tuple[Array, Array]:
+        """A weight of the same shape that is no worse, and its bias."""
+        weight = self._improved(weight, self.patches, self._moments.gram, self._moments.correlation)
+        return weight, self._target_mean - weight @ self.mean
+
+    def factorize(
+        self, weight: Array, metric: Array, project: Callable[[Array, Weighting], Chain], by_outputs: bool = False
+    ) -> tuple[Chain, Array]:
+        """A chain and its bias. `project` finds the chain nearest to a weight, perhaps `by_outputs`' true covariance.
+
+        For a matrix this is reduced-rank regression. A kernel's projection is approximate, so its last factor is then
+        solved again on the true patches.
+        """
+        weight, weighting = self.refine(weight)[0], replace(self._moments.weighting(_ONE), metric=metric)
+        approximate = len(weighting.across) > 1
+        if approximate and by_outputs:
+            outputs = self.patches @ weight.T
+            weighting = replace(
+                weighting, response=damped(outputs.T @ outputs, scarcity(len(weight), self._moments.rows))
+            )
+        chain = project(weight, weighting)
+        if approximate and chain[-1].shape[1] <= _WIDEST_SOLVE:
+            features = apply(chain[:-1], self.patches)
+            chain[-1] = self._improved(chain[-1], features, features.T @ features, _ONE)
+        return chain, self._target_mean - apply(chain, self.mean[None])[0]
+
+    def _improved(self, weight: Array, rows: Array, gram: Array, across: Array) -> Array:
+        """One damped Newton step, with `across ⊗ gram` as the Gram matrix of the rows."""
+        spread = np.linalg.inv(across)
+
+        def newton(gradient: Array, strip: Array, ridge: float) -> Array:
+            step = solve(damped(strip, ridge), gradient.reshape(-1, len(strip)).T).T
+            return (spread @ step.reshape(len(gradient), len(across), -1)).reshape(gradient.shape)
+
+        residual = self._targets - rows @ weight.T
+        gradient = residual.T @ rows
+        some = slice(None, None, -(-len(weight) // _JUDGED_OUTPUTS))
+        left_out, wanted = rows[self._split :], residual[self._split :, some]
+        middle = left_out.reshape(len(left_out), len(across), len(gram))[:, len(across) // 2]
+        fewer, pull = gram - middle.T @ middle, gradient[some] - wanted.T @ left_out
+
+        @cache
+        def trial(index: int) -> tuple[float, float]:
+            """What a ridge gains, at the best length: where the Kronecker model is wrong, a full step overshoots."""
+            moved = left_out @ newton(pull, fewer, _RIDGES[index]).T
+            along, size = float(np.vdot(moved, wanted)), float(np.vdot(moved, moved))
+            length = float(np.clip(along / size, 0, 1)) if size > 0 else 0.0
+            return length * (2 * along - length * size), length
+
+        best = 2
+        for direction in (-1, 1):
+            while 0 <= best + direction < len(_RIDGES) and trial(best + direction)[0] > trial(best)[0] * 1.01:
+                best += direction
+        (gain, length), ridge = trial(best), _RIDGES[best]
+        return weight + np.float32(length) * newton(gradient, gram, ridge) if gain > 0 else weight

@@ -1,0 +1,75 @@
+"""The rewrites, each of which also runs alone: a `ModelProto` in, a new one out, and the argument unchanged."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnx import ModelProto
+
+from hssvd_onnx.arrays import Shape
+from hssvd_onnx.graph.io import load_graph
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.graph.trace import made_up_feed
+from hssvd_onnx.passes import batchnorm, half, hoist, query_key, redundancy, stem, unfuse
+from hssvd_onnx.passes.exact import ExactRewrites, Rewrite
+from hssvd_onnx.passes.scene import Selection, look
+from hssvd_onnx.targets import choose_target
+
+__all__ = [
+    "factorize",
+    "fold_batch_normalization",
+    "fold_query_key",
+    "hoist_token_selection",
+    "narrow",
+    "rearrange_thin_convolutions",
+    "remove_dead_channels",
+    "split_low_rank",
+    "store_float16",
+    "unfuse_projections",
+]
+
+
+class _ExactPass:
+    def __init__(self, rewrite: Rewrite) -> None:
+        self._rewrite = rewrite
+
+    def __call__(
+        self,
+        model: ModelProto,
+        *,
+        target: str = "cpu",
+        dtype: str = "i8",
+        input_shapes: Mapping[str, Shape] | None = None,
+    ) -> ModelProto:
+        graph = load_graph(model)
+        feed = made_up_feed(graph, input_shapes or {})
+        scene = look(graph, feed, choose_target(target, dtype))
+        return ExactRewrites(Session(graph), [feed]).apply(scene, [self._rewrite]).graph.to_model()
+
+
+fold_batch_normalization = _ExactPass(batchnorm.fold_batch_normalization)
+fold_query_key = _ExactPass(query_key.fold_query_key)
+hoist_token_selection = _ExactPass(hoist.hoist_token_selection)
+rearrange_thin_convolutions = _ExactPass(stem.rearrange_thin_convolutions)
+remove_dead_channels = _ExactPass(redundancy.remove_dead_channels)
+split_low_rank = _ExactPass(redundancy.split_low_rank)
+unfuse_projections = _ExactPass(unfuse.unfuse_projections)
+
+
+def store_float16(model: ModelProto) -> ModelProto:
+    """Store weights as float16 behind a `Cast`, unless that moves an output by 0.5% on made-up inputs."""
+    graph = load_graph(model)
+    return (half.halved(graph, Selection(), [made_up_feed(graph, {})]) or graph).to_model()
+
+
+def factorize(model: ModelProto, calibration: Any, **options: Any) -> ModelProto:
+    """`optimize` with low-rank forms only."""
+    from hssvd_onnx.pipeline import optimize
+
+    return optimize(model, calibration, method="factorize", **options).model
+
+
+def narrow(model: ModelProto, calibration: Any, **options: Any) -> ModelProto:
+    """`optimize` with narrowing only, which adds no layers."""
+    from hssvd_onnx.pipeline import optimize
+
+    return optimize(model, calibration, method="narrow", **options).model

@@ -1,0 +1,69 @@
+"""`W → Cast(float16(W))`: half the file, and the same graph once a runtime has folded the cast."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import TensorProto
+
+from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.calibration.drift import relative_change
+from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.passes.scene import Selection
+
+ROUNDING = 0.005
+"""The relative change in an output that float16 weights may cause."""
+_LEAST_VALUES = 256
+_WEIGHTS = {
+    "Conv": (1,),
+    "ConvTranspose": (1,),
+    "Gemm": (1,),
+    "MatMul": (1,),
+    "LSTM": (1, 2),
+    "GRU": (1, 2),
+    "Gather": (0,),
+}
+_CHANNEL_ERROR = 2e-3
+
+
+def halved(graph: Graph, selection: Selection, samples: Sequence[Feed]) -> Graph | None:
+    """A copy with float16 weights, or `None` if they move the outputs on the samples by more than `ROUNDING`."""
+    result = graph.copy()
+    for name, value in graph.tensors.items() if graph.opset >= 6 else ():
+        is_large = value.dtype == np.float32 and value.ndim > 1 and value.size >= _LEAST_VALUES
+        if is_large and (axis := _channel_axis(graph, name, selection)) is not None and _survives(value, axis):
+            result.emit("Cast", [value.astype(np.float16)], f"{name}.float16", name, to=TensorProto.FLOAT)
+    unchanged = result.tensors.keys() == graph.tensors.keys()
+    return result if unchanged or relative_change(Session(graph), Session(result), samples) < ROUNDING else None
+
+
+def _channel_axis(graph: Graph, name: str, selection: Selection) -> int | None:
+    """The axis of a tensor's output channels, if all its readers use it as a weight or an embedding table."""
+    axes = [_use(graph, node, name, selection) for node in graph.readers(name)]
+    return axes[0] if axes and None not in axes and name not in graph.outputs else None
+
+
+def _use(graph: Graph, node: Node, name: str, selection: Selection) -> int | None:
+    if node.op in ("Identity", "Transpose"):
+        axis = _channel_axis(graph, node.output, selection)
+        order = node.attributes.get("perm") or [1, 0]
+        return axis if axis is None or node.op == "Identity" else int(order[axis])
+    places = {index for index, read in enumerate(node.inputs) if read == name}
+    if not places or not places <= set(_WEIGHTS.get(node.op, ())) or not selection.allows(node.name):
+        return None
+    if node.op == "Gather":
+        return 0 if not node.attributes.get("axis") and not graph.is_constant(node.inputs[1]) else None
+    if node.op == "MatMul" or (node.op == "Gemm" and not node.attributes.get("transB")):
+        return -1
+    return 0 if node.op in ("Conv", "Gemm") else 1
+
+
+def _survives(value: Array, axis: int) -> bool:
+    """Whether no channel overflows, or is small enough to lose its precision."""
+    peaks = np.abs(np.moveaxis(value, axis, 0)).reshape(value.shape[axis], -1).max(1)
+    half = np.finfo(np.float16)
+    return bool(
+        peaks.max() < half.max
+        and not ((peaks > 0) & (peaks * _CHANNEL_ERROR < float(half.smallest_subnormal) / 2)).any()
+    )

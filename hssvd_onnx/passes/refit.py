@@ -1,0 +1,102 @@
+"""Refit: each layer in turn is regressed from what the compressed network feeds it to what the original produced."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hssvd_onnx.arrays import Array
+from hssvd_onnx.calibration.augment import FOLDS
+from hssvd_onnx.calibration.statistics import draw
+from hssvd_onnx.calibration.tape import Tape
+from hssvd_onnx.graph.layers import Layer
+from hssvd_onnx.graph.runtime import parallel
+from hssvd_onnx.linalg.moments import by_group
+from hssvd_onnx.linalg.regression import Regression
+from hssvd_onnx.linalg.selection import narrowed
+from hssvd_onnx.passes.offer import Draft, Survey
+
+_MEMORY = 2**30
+"""Bytes of activations in flight, and a quarter of it for one layer's patches."""
+_ROWS_PER_COLUMN, _ROWS, _LEAST_SAMPLES = 24, (8192, 32768), 128
+_SPREAD = 4
+"""Neighbouring positions are alike, so where there are samples enough, only one in this many is drawn."""
+
+
+class Refit:
+    """Runs the original and the draft side by side. Layers must be asked for in graph order."""
+
+    def __init__(self, survey: Survey, draft: Draft, seed: int) -> None:
+        samples = survey.samples
+        self.survey, self.draft, self.samples, self.seed = survey, draft, samples, seed
+        self._original, self._compressed = Tape(survey.graph, samples), Tape(draft.graph, samples)
+        self._counts = self._sample_counts()
+        self._place = {layer.name: place for place, layer in enumerate(survey.sites)}
+        # For each tensor, the place of the last layer that it depends on.
+        self._after = {layer.output: place for place, layer in enumerate(survey.sites)}
+        for node in survey.graph.nodes:
+            last = max((self._after.get(name, -1) for name in node.reads), default=-1)
+            self._after.update({name: max(last, self._after.get(name, -1)) for name in node.outputs})
+
+    def regressions(self, layers: Sequence[Layer]) -> list[Regression]:
+        """A problem for each group of a layer, or one for several layers that read the same tensor."""
+        first = layers[0]
+        count = self._counts[first.name]
+        residuals = [self._residual(layer, first) for layer in layers]
+        self.draft.graph.prune()
+        self._original.advance([*(layer.output for layer in layers), *filter(None, residuals)], count)
+        self._compressed.advance([first.input, *filter(None, residuals)], count)
+        quota = -(-_rows(first) // count)
+        statistics = self.survey.statistics.layers
+        needs_feed = any(value.ndim == 2 for value in self.survey.trace.feed.values())
+
+        def gather(index: int) -> tuple[Array, ...]:
+            original, compressed = self._original.states[index], self._compressed.states[index]
+            feed = self.samples[index] if needs_feed else {}
+            shares = [statistics[x.name].weights(index, feed, x, original[x.output].shape) for x in layers]
+            at, weights = draw(
+                np.mean(shares, 0), quota, np.random.default_rng([self.seed, index, self._place[first.name]])
+            )
+            targets = []
+            for layer, residual in zip(layers, residuals, strict=True):
+                target = layer.rows(original[layer.output], at)
+                if layer.name in self.draft.encodings:
+                    target = narrowed(target.T, self.draft.encodings[layer.name]).T
+                if residual:  # aim at the original sum, so that this branch makes up for the other's error
+                    target = target + layer.rows(original[residual], at) - layer.rows(compressed[residual], at)
+                targets.append(target)
+            return first.patches(compressed[first.input], at), np.hstack(targets), weights
+
+        order = sorted(range(count), key=lambda index: index % FOLDS == FOLDS - 1)
+        gathered = list(parallel(gather, order))
+        split = sum(len(weights) for _, _, weights in gathered[: count - count // FOLDS])
+        patches, targets, weights = map(np.concatenate, zip(*gathered, strict=True))
+        del gathered
+        groups = zip(
+            by_group(patches, first.window.taps, first.groups), np.split(targets, first.groups, 1), strict=True
+        )
+        return [Regression(rows, target, weights, first.window.kernel, split) for rows, target in groups]
+
+    def _residual(self, layer: Layer, first: Layer) -> str:
+        """The other branch of a residual sum, if all of its layers have been fitted."""
+        name, shapes = layer.tail.residual, self.survey.trace.shapes
+        ready = name in self.survey.trace.live and self._after.get(name, -1) < self._place[first.name]
+        return name if ready and shapes[name] == shapes[layer.output] and layer.name not in self.draft.encodings else ""
+
+    def _sample_counts(self) -> dict[str, int]:
+        """Early layers have large activations and need few samples; late ones the reverse. So samples join as we go."""
+        ops = [self.survey.op(layer) for layer in self.survey.sites]
+        held = [8 * (op.inputs * op.input_positions + 2 * op.outputs * op.positions) for op in ops]
+        room = _MEMORY // np.maximum.accumulate(held[::-1])[::-1]
+        spread = [_rows(layer) * _SPREAD // op.positions for layer, op in zip(self.survey.sites, ops, strict=True)]
+        counts = np.maximum(np.minimum(np.maximum.accumulate(np.maximum(spread, _LEAST_SAMPLES)), room), 8)
+        # Joining costs a run from the start, so counts move in steps.
+        stepped = np.minimum(2 ** (np.floor(2 * np.log2(counts)) / 2), len(self.samples))
+        return {layer.name: int(count) for layer, count in zip(self.survey.sites, stepped, strict=True)}
+
+
+def _rows(layer: Layer) -> int:
+    width = layer.inputs * layer.window.taps
+    return min(
+        int(np.clip(_ROWS_PER_COLUMN * layer.strip, *_ROWS)),
+        _MEMORY // 16 // width,
+    )

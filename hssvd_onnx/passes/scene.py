@@ -1,0 +1,62 @@
+"""A graph as passes see it: with its layers found, and its shapes known."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from hssvd_onnx.arrays import Feed
+from hssvd_onnx.graph.layers import Layer, Refusal, find_layers
+from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.trace import Trace, trace
+from hssvd_onnx.targets.base import Op, Target
+from hssvd_onnx.targets.census import census
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The layers that the user lets us change."""
+
+    skip: Sequence[str] = ()
+    only: Sequence[str] = ()
+
+    def allows(self, name: str) -> bool:
+        wanted = not self.only or any(matches(name, pattern) for pattern in self.only)
+        return wanted and not any(matches(name, pattern) for pattern in self.skip)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A layer's own name always matches, brackets and all, and so do the parts that a rewrite has made of it."""
+    whole = name.rpartition("/")[0] if name.endswith(("/query", "/key", "/value", "/factor1")) else name
+    return any(text == pattern or fnmatchcase(text, pattern) for text in (name, whole))
+
+
+@dataclass(frozen=True)
+class Scene:
+    graph: Graph
+    trace: Trace
+    ops: Mapping[Node, Op]
+    layers: Sequence[Layer]
+    """Those that may be changed, in graph order."""
+    frozen: Sequence[Layer]
+    refusals: Sequence[Refusal]
+    selection: Selection
+    target: Target
+
+    def op(self, layer: Layer) -> Op:
+        return self.ops[layer.nodes[0]]
+
+    def of(self, graph: Graph) -> "Scene":
+        """The same view of an edited graph."""
+        return look(graph, self.trace.feed, self.target, self.selection)
+
+
+def look(graph: Graph, feed: Feed, target: Target, selection: Selection = Selection()) -> Scene:
+    graph.prune()
+    shapes, (found, refusals) = trace(graph, feed), find_layers(graph)
+    ops = census(graph, shapes, found)
+    layers = [layer for layer in found if layer.nodes[0] in ops]
+    refusals += [Refusal(x.name, x.op, "it doesn't depend on the inputs") for x in found if x.nodes[0] not in ops]
+    allowed = [layer for layer in layers if selection.allows(layer.name)]
+    frozen = [layer for layer in layers if not selection.allows(layer.name)]
+    return Scene(graph, shapes, ops, allowed, frozen, refusals, selection, target)

@@ -1,0 +1,78 @@
+"""Correcting predicted drift by trying one change at a time.
+
+Statistics treat positions as independent, and so under-predict by a factor that differs a hundredfold between layers.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hssvd_onnx.allocation import Choice
+from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.calibration.tape import Tape
+from hssvd_onnx.graph.runtime import parallel
+from hssvd_onnx.passes.offer import Curve, Draft, Narrowing, Survey
+from hssvd_onnx.progress import Progress, track
+
+MAX_PROBES = 96
+"""In one round. A probe runs the rest of the model, so probing every layer of a deep one would be quadratic."""
+_FLOOR = 1e-12
+_NEAR = 0.7
+"""A probe speaks for options whose predicted drift is within this logarithm of its own."""
+
+
+class Prober:
+    def __init__(self, survey: Survey, curves: Sequence[Curve], judge: Judge, samples: Sequence[Feed]) -> None:
+        self._survey, self._judge, self._samples = survey, judge, list(samples)
+        self._predicted = {curve: curve.drift for curve in curves if curve.drift.any()}
+        self._points: dict[Curve, list[tuple[float, float]]] = {}
+        """The logarithms of predicted and measured drift."""
+        self._place = {layer.name: place for place, layer in enumerate(survey.sites)}
+        self._originals = list(parallel(judge.session, self._samples))
+
+    def probe(self, choices: Sequence[Choice], progress: Progress) -> None:
+        """Measure the choices that earlier probes don't cover, and correct every curve."""
+        wanted = sorted(filter(self._is_new, choices), key=lambda choice: self._place[choice[0].names[0]])
+        if len(wanted) > MAX_PROBES:
+            wanted = [
+                wanted[index] for index in np.sort(np.random.default_rng(0).permutation(len(wanted))[:MAX_PROBES])
+            ]
+        tape = Tape(self._survey.graph, self._samples)
+        for curve, option in track(wanted, "probing", progress):
+            tape.advance([curve.layers[0].input], len(self._samples))
+            draft = Draft.of(self._survey.graph, self._survey.sites)
+            curve.build(draft, option, None)
+            outputs = tape.run(draft.graph, draft.graph.outputs)
+            losses = list(map(self._judge.loss, self._samples, self._originals, outputs))
+            point = np.log(np.maximum([self._predicted[curve][option], np.mean(losses)], _FLOOR))
+            self._points.setdefault(curve, []).append((point[0], point[1]))
+        for curve, predicted in self._predicted.items():
+            curve.drift = predicted * np.exp(self._correction(curve, np.log(np.maximum(predicted, _FLOOR))))
+
+    def _is_new(self, choice: Choice) -> bool:
+        curve, option = choice
+        if curve not in self._predicted or self._predicted[curve][option] <= _FLOOR:
+            return False
+        level = np.log(self._predicted[curve][option])
+        return all(abs(level - known) > _NEAR for known, _ in self._points.get(curve, ()))
+
+    def _correction(self, curve: Curve, levels: Array) -> Array:
+        """The log of measured over predicted drift: from the curve's own probes, else from those most like it."""
+        if not self._points:
+            return np.zeros_like(levels)
+        if curve in self._points:
+            predicted, measured = np.sort(self._points[curve], 0).T
+            return np.asarray(np.interp(levels, predicted, measured - predicted))
+
+        def distance(other: Curve) -> tuple[bool, bool, bool, int]:
+            gap = abs(self._place[other.names[0]] - self._place[curve.names[0]])
+            unlike = other.layers[0].weight.shape != curve.layers[0].weight.shape
+            return (
+                isinstance(other, Narrowing) != isinstance(curve, Narrowing),
+                set(other.names).isdisjoint(curve.names),
+                unlike,
+                gap,
+            )
+
+        return self._correction(min(self._points, key=distance), levels)

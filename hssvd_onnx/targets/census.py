@@ -1,0 +1,90 @@
+"""A whole graph as the shapes that targets price."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hssvd_onnx.arrays import Shape
+from hssvd_onnx.graph.layers import Layer
+from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.node import Node, nested
+from hssvd_onnx.graph.trace import Trace
+from hssvd_onnx.targets.base import Kind, Op
+
+_LAYOUT = {
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast", "Transpose", "Concat", "Split"),
+    *("Slice", "Gather", "Pad", "Expand", "Tile", "SpaceToDepth", "DepthToSpace"),
+}
+
+
+def census(graph: Graph, trace: Trace, layers: Sequence[Layer]) -> dict[Node, Op]:
+    """The shape of every node that runs for each input, in graph order."""
+    activations = {layer.nodes[0]: layer.tail.activation for layer in layers}
+    fused = {node for layer in layers for node in (*layer.nodes[1:], *layer.tail.nodes)}
+    shared = {layer.nodes[0] for layer in layers if layer.shared}
+    summing = set({layer.tail.nodes[0]: layer.nodes[0] for layer in layers if layer.tail.residual}.values())
+    ops: dict[Node, Op] = {}
+    tables: set[str] = set()
+    for node in graph.nodes:
+        output = next((name for name in node.outputs if name in trace.shapes), "")
+        if output in trace.live and 0 not in trace.shapes[output]:
+            op = _product(node, trace, activations.get(node, "")) or _other(node, trace, output, node in fused)
+            ops[node] = replace(
+                op, residual=node in summing, tied=node in shared or (op.kind == "lookup" and node.inputs[0] in tables)
+            )
+            tables.update(node.inputs[:1] if op.kind == "lookup" else ())
+    return ops
+
+
+def _product(node: Node, trace: Trace, activation: str) -> Op | None:
+    if node.op == "Scan":
+        return _scanned(node, trace)
+    if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather"):
+        return None
+    x, weight = (trace.shapes[name] for name in node.inputs[:2])
+    if node.op in ("LSTM", "GRU", "RNN"):
+        steps = x[0] * x[1]
+        inputs = x[2] + trace.shapes[node.inputs[2]][2]
+        return Op("recurrent", inputs, weight[1], steps, steps, op_type=node.op, repeats=weight[0], copies=weight[0])
+    y = trace.shapes[node.output]
+    if node.op == "Gather":
+        is_table = node.inputs[0] not in trace.live and len(x) == 2 and not node.attributes.get("axis")
+        return Op("lookup", x[0], x[1], math.prod(weight), math.prod(weight)) if is_table else None
+    if node.op.startswith("Conv"):
+        read, written = math.prod(x) // x[1], math.prod(y) // y[1]
+        positions = written if node.op == "Conv" else read
+        return Op("conv", x[1], y[1], positions, read, weight[2:], node.attributes.get("group", 1), "", activation)
+    inputs = x[0] if node.attributes.get("transA") else x[-1]
+    outputs = y[-1] if len(weight) > 1 else 1
+    rows = math.prod(y) // outputs
+    if node.inputs[1] not in trace.live:
+        return Op("linear", inputs, outputs, rows, rows, activation=activation)
+    heads = math.prod(y[:-2])
+    return Op("product", inputs * heads, outputs * heads, rows // heads, rows // heads, groups=heads)
+
+
+def _scanned(node: Node, trace: Trace) -> Op:
+    """A Scan, as the products of its body with outer weights."""
+    weights = [inner.input[1] for inner in node.attributes["body"].node if inner.op_type == "MatMul"]
+    macs = sum(math.prod(trace.shapes[name]) for name in weights if name in trace.shapes and name not in trace.live)
+    rows = math.prod(trace.shapes[node.inputs[-node.attributes["num_scan_inputs"]]][:-1])
+    return Op("recurrent", macs, 1, rows, rows, op_type="Scan")
+
+
+def _other(node: Node, trace: Trace, output: str, fused: bool) -> Op:
+    def split(shape: Shape) -> tuple[int, int]:
+        channels = shape[1] if len(shape) == 4 else (shape or (1,))[-1]
+        return channels, math.prod(shape) // max(channels, 1)
+
+    read = max((trace.shapes.get(name, ()) for name in node.reads if name in trace.live), key=math.prod)
+    (inputs, input_positions), (outputs, positions) = split(read), split(trace.shapes[output])
+    kind: Kind = "layout" if node.op in _LAYOUT else "elementwise"
+    kernel = tuple(node.attributes.get("kernel_shape", ()))
+    return Op(kind, inputs, outputs, positions, input_positions, kernel, op_type=node.op, fused=fused)
+
+
+def count_parameters(graph: Graph) -> int:
+    """The values that the file stores, in subgraphs too."""
+    bodies = [body for node in graph.nodes for body in nested(node.proto)]
+    inner = [t for body in bodies for t in (*body.initializer, *(a.t for node in body.node for a in node.attribute))]
+    return sum(v.size for v in graph.tensors.values()) + sum(math.prod(t.dims) for t in inner if t.data_type)

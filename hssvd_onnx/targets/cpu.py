@@ -1,0 +1,52 @@
+"""One core of a desktop CPU under onnxruntime. Only the ratios of these times matter."""
+
+import numpy as np
+
+from hssvd_onnx.arrays import Count
+from hssvd_onnx.targets.base import Op
+
+_LANES = 16
+_MACS_PER_US = 100e3
+_VALUES_PER_US = 12e3
+_WEIGHTS_PER_US = 16e3
+_NODE_US = 2.0
+_FREE = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout"}
+
+
+class Cpu:
+    name, rounding, head_step = "cpu", 0.0, 4
+
+    def time(self, op: Op) -> Count:
+        if op.op_type in _FREE or (op.fused and op.op_type in ("Relu", "Clip", "LeakyRelu")):
+            return 0 * op.outputs
+        if op.kind == "lookup":
+            return _NODE_US + op.outputs * op.positions / _VALUES_PER_US
+        if op.kind in ("elementwise", "layout"):
+            return _NODE_US / 2 + _moved(op) / _VALUES_PER_US
+        return sum(self.terms(op))
+
+    def terms(self, op: Op) -> list[Count]:
+        """A product's time in parts: the node itself, arithmetic, moving activations and reading weights."""
+        # Kernels fill whole vectors of outputs, and a convolution's blocked layout pads its inputs too.
+        inputs, outputs = op.inputs // op.groups, op.outputs // op.groups
+        weights = inputs * op.outputs * op.taps * (op.kind != "product")
+        depthwise = (inputs == 1) & (outputs == 1)
+        if op.kind == "conv":
+            inputs = np.where(inputs < _LANES, inputs * 1.5, _padded(inputs))
+        macs = np.where(depthwise, 4, inputs * _padded(outputs)) * op.groups * op.taps * op.positions
+        readings = op.positions / 2 if op.kind == "recurrent" else 1  # once a step, from a near cache
+        return [_NODE_US, macs / _MACS_PER_US, _moved(op) / _VALUES_PER_US, readings * weights / _WEIGHTS_PER_US]
+
+    def rank_step(self, channels: int) -> int:
+        return 1 if channels <= 12 else 4 if channels <= 128 else _LANES
+
+    def runs(self, op_type: str) -> bool:
+        return True
+
+
+def _moved(op: Op) -> Count:
+    return op.inputs * op.input_positions + op.outputs * op.positions
+
+
+def _padded(channels: Count) -> Count:
+    return -(-channels // _LANES) * _LANES

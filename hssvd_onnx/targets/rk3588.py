@@ -1,0 +1,85 @@
+"""One core of the RK3588's NPU. Cycles are the compiler's; times are estimates from `benchmarks/fit_rk3588.py`."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hssvd_onnx.arrays import Count
+from hssvd_onnx.targets.base import Op
+
+_BYTES_PER_CYCLE = 23.6
+_LAYER_US, _NPU_CYCLE_US, _DDR_CYCLE_US, _LOOKUP_US = 29.7, 7.48e-4, 2.30e-3, 2.40e-4
+_LOOKUP_ACTIVATIONS = {"silu", "gelu", "sigmoid", "tanh", "hardswish"}
+_VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast"}
+_INT8_NOISE = 2e-4
+"""Rounding to 255 steps across about twelve standard deviations adds `(12/255)² / 12` of the variance."""
+
+
+@dataclass(frozen=True)
+class Rk3588:
+    dtype: str = "i8"
+    name = "rk3588"
+    head_step = 16
+
+    @property
+    def rounding(self) -> float:
+        return _INT8_NOISE if self.dtype == "i8" else 0.0
+
+    def npu_cycles(self, op: Op) -> Count:
+        """The array multiplies 32 inputs by 32 outputs a cycle in int8, and by 16 in float16."""
+        if op.op_type == "GlobalAveragePool":  # it becomes a depthwise convolution
+            return 16 * op.input_positions * _blocks(op.inputs, 64)
+        if op.kind not in ("conv", "linear"):
+            return 0 * op.outputs
+        floor, lanes = (4, 32) if self.dtype == "i8" else (2, 16)
+        inputs, outputs = op.inputs // op.groups, op.outputs // op.groups
+        dense = np.maximum(op.taps * _blocks(inputs, 32), floor) * _blocks(outputs, lanes) * op.groups
+        depthwise = op.taps * _blocks(op.inputs, 2 * lanes)
+        return (
+            16
+            * _blocks(op.positions, 16)
+            * np.where((inputs == 1) & (outputs == 1) & (op.groups > 1), depthwise, dense)
+        )
+
+    def ddr_cycles(self, op: Op) -> Count:
+        size = 1 if self.dtype == "i8" else 2
+        inputs, outputs = (16 * _blocks(channels * size, 16) for channels in (op.inputs, op.outputs))
+        if op.kind in ("conv", "linear", "recurrent"):
+            inputs = np.where(op.inputs <= 4, op.inputs * size, inputs)  # an image is read as it is
+        moved = inputs * op.input_positions * (op.kind != "lookup") + outputs * op.positions * (1 + self._adds(op))
+        weights = (
+            replace(op, tied=False, copies=1).weights * size + 8 * op.outputs
+            if op.kind in ("conv", "linear", "recurrent")
+            else 0
+        )
+        return (moved + weights) / _BYTES_PER_CYCLE
+
+    def cycles(self, op: Op) -> Count:
+        """The total in the compiler's layer table, which shows 0 for everything but convolutions."""
+        npu = self.npu_cycles(op)
+        return np.where(npu > 0, np.maximum(npu, self.ddr_cycles(op)), 0)
+
+    def time(self, op: Op) -> Count:
+        if op.fused or op.op_type in _VIEWS:
+            return 0 * op.outputs
+        if op.kind == "recurrent":  # the input weights act on all steps at once, and the recurrent ones at each step
+            hidden = op.outputs // (4 if op.op_type == "LSTM" else 3)
+            step = Op("linear", hidden, op.outputs, 1, 1, activation="sigmoid")
+            return self.time(replace(op, kind="linear", inputs=op.inputs - hidden)) + op.positions * self.time(step)
+        npu = self.npu_cycles(replace(op, kind="linear") if op.kind == "product" else op)
+        looked_up = op.outputs * op.positions * (op.activation in _LOOKUP_ACTIVATIONS)
+        return _LAYER_US + _NPU_CYCLE_US * npu + _DDR_CYCLE_US * self.ddr_cycles(op) + _LOOKUP_US * looked_up
+
+    def rank_step(self, channels: int) -> int:
+        return 8 if channels <= 32 else 16 if channels <= 64 or self.dtype != "i8" else 32
+
+    def runs(self, op_type: str) -> bool:
+        return op_type not in ("Scan", "Loop", "Einsum")
+
+    @staticmethod
+    def _adds(op: Op) -> bool:
+        return op.residual and op.activation in ("", "relu", "clip", "leaky")
+
+
+def _blocks(count: Count, size: int) -> Count:
+    return -(-count // size)

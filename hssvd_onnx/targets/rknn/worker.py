@@ -1,0 +1,48 @@
+"""What the toolkit's interpreter runs, in a scratch folder that holds `job.json`. It imports nothing of ours."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def check(status: int, step: str) -> None:
+    if status != 0:
+        raise SystemExit(f"{step} failed")
+
+
+def build(job: dict[str, Any]) -> Any:
+    from rknn.api import RKNN
+
+    rknn = RKNN(verbose=True)
+    check(rknn.config(**job["config"]), "config")
+    check(rknn.load_onnx("model.onnx"), "load_onnx")
+    if not job["float_tail"]:
+        check(rknn.build(do_quantization=job["quantize"], dataset="dataset.txt" if job["quantize"] else None), "build")
+        return rknn
+    check(rknn.hybrid_quantization_step1("dataset.txt", custom_hybrid=job["float_tail"]), "quantization")
+    rknn.release()
+    rknn = RKNN(verbose=True)
+    check(rknn.hybrid_quantization_step2("model.model", "model.data", "model.quantization.cfg"), "build")
+    return rknn
+
+
+def main() -> None:
+    job = json.loads(Path("job.json").read_bytes())
+    rknn = build(job)
+    check(rknn.export_rknn("model.rknn"), "export_rknn")
+    check(rknn.init_runtime(), "starting the simulator")
+    for index, files in enumerate(job["checks"]):
+        inputs = [np.load(file) for file in files]
+        np.savez(f"outputs{index}.npz", *rknn.inference(inputs, data_format=["nchw"] * len(inputs)))
+    if job["device"]:
+        check(
+            rknn.init_runtime(job["config"]["target_platform"], job["device"], perf_debug=True), "reaching the device"
+        )
+        Path("device.txt").write_text(str(rknn.eval_perf(is_print=False)), "utf-8")
+    rknn.release()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+from graphs import detector, feeds, mlp, model, run
+from scipy.special import softmax
+from scipy.stats import entropy
+
+from hssvd_onnx import UsageError, optimize, verify
+from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.graph.io import load_graph
+from hssvd_onnx.graph.runtime import Session
+
+
+def judge_of(proto, samples, **kinds):
+    graph = load_graph(proto)
+    return Judge(graph, Session(graph), samples, kinds)
+
+
+def head(tail, name="y", width=5):
+    text = f"(float[N, 8] x) => (float[N, {width}] {name}) {{ h = MatMul(x, w) {name} = {tail}(h) }}"
+    return model(text, w=3 * np.random.default_rng(0).standard_normal((8, width)) / 8**0.5), feeds(40, x=(1, 8))
+
+
+def images(proto):
+    return proto, feeds(12, images=(1, 3, 64, 64))
+
+
+CASES = {
+    "probabilities": lambda: head("Softmax"),
+    "logits": lambda: head("Identity"),
+    "scores": lambda: head("Sigmoid"),
+    "features": lambda: head("Identity", "embedding"),
+    "values": lambda: head("Identity", width=1),
+    "detections": lambda: images(detector(80)),
+    "distances": lambda: images(optimize(detector(80), head="raw").model),
+}
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_kinds_are_inferred_and_cotangents_have_the_hessian_of_the_loss(kind):
+    proto, samples = CASES[kind]()
+    judge, rng = judge_of(proto, samples), np.random.default_rng(0)
+    assert judge.measures[0].kind == kind
+    original = judge.session(samples[0])
+    moved = judge.session({name: x + 3e-3 * rng.standard_normal(x.shape, np.float32) for name, x in samples[0].items()})
+    projections = [
+        sum(
+            np.vdot(vector, moved[name] - original[name])
+            for name, vector in judge.cotangents(samples[0], original, rng)
+        )
+        for _ in range(600)
+    ]
+    assert np.mean(np.square(projections)) / 2 == pytest.approx(judge.loss(samples[0], original, moved), rel=0.25)
+
+
+@pytest.mark.parametrize("classes", [1, 80])
+def test_detectors_notice_lost_scores_that_a_cosine_would_not(classes):
+    proto, samples = images(detector(classes))
+    judge = judge_of(proto, samples)
+
+    def without_scores(feed):
+        output = judge.session(feed)["output0"]
+        return {"output0": output * (np.arange(4 + classes) < 4)[:, None].astype(np.float32)}
+
+    (drift,) = judge.measure(without_scores, samples)
+    before, after = judge.session(samples[0])["output0"].ravel(), without_scores(samples[0])["output0"].ravel()
+    assert before @ after / np.linalg.norm(before) / np.linalg.norm(after) > 0.999
+    assert (drift.kind, drift.agreement) == ("detections", 0)
+    assert drift.drift > 10 * drift.limit
+    raw, _ = images(optimize(proto, head="raw").model)
+    assert [m.kind for m in judge_of(raw, samples).measures] == ["distances", "scores", "scores"] * 3
+
+
+def test_class_drift_is_the_kl_divergence():
+    proto, samples = head("Identity")
+    judge = judge_of(proto, samples, y="logits")
+    (drift,) = judge.measure(lambda feed: {"y": 0.8 * judge.session(feed)["y"]}, samples)
+    logits = np.concatenate([run(proto, feed)[0] for feed in samples])
+    assert drift.drift == pytest.approx(entropy(softmax(logits, 1), softmax(0.8 * logits, 1), axis=1).mean(), rel=1e-4)
+    assert drift.upper > drift.drift
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_shift_that_softmax_ignores_is_still_drift(width):
+    proto, samples = head("Identity", width=width)
+    judge = judge_of(proto, samples)
+    (drift,) = judge.measure(lambda feed: {"y": judge.session(feed)["y"] + 2}, samples)
+    assert drift.drift > drift.limit
+
+
+def test_a_small_column_of_a_regression_is_not_sacrificed():
+    original = mlp(outputs=4, name="y")
+    for tensor in original.graph.initializer[2:]:
+        values = np.frombuffer(tensor.raw_data, np.float32).reshape(tensor.dims) * np.float32([100, 100, 100, 0.01])
+        tensor.raw_data = values.tobytes()
+    result = optimize(original, feeds(300, x=(1, 64)), size=0.4).model
+    before, after = (run(proto, feeds(1, seed=9, x=(500, 64))[0])[0] for proto in (original, result))
+    assert (np.square(after - before).mean(0) / before.var(0)).max() < 0.05
+
+
+def test_a_wrong_kind_is_refused():
+    with pytest.raises(UsageError, match="doesn't hold scores"):
+        judge_of(*head("Identity"), y="scores")
+
+
+@pytest.mark.parametrize("length", ["T", 12])
+def test_padding_steers_nothing(length):
+    text = f"""(float[N, {length}, 32] x, int64[N, {length}] attention_mask) => (float[N, {length}, 32] hidden) {{
+        hidden = MatMul(x, w) }}"""
+    original, rng = model(text, w=(32, 32)), np.random.default_rng(0)
+    x = 100 * rng.standard_normal((80, 12, 32), np.float32)
+    x[:, :5] = rng.standard_normal((80, 5, 4)) @ rng.standard_normal((4, 32))  # real tokens span four dimensions
+    data = {"x": x, "attention_mask": np.tile(np.arange(12) < 5, (80, 1))}
+    result, report = optimize(original, data, size=0.35)
+    assert report.outputs[0].drift < 1e-3
+    assert verify(original, result, data).outputs == report.outputs

@@ -1,0 +1,142 @@
+"""Small models in ONNX's text syntax, and ways to run them that use nothing from the package."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import numpy_helper
+
+from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.compression import survey_of
+from hssvd_onnx.graph.io import load_graph
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.methods import METHODS
+from hssvd_onnx.passes.offer import Draft
+from hssvd_onnx.passes.scene import look
+from hssvd_onnx.progress import silent
+from hssvd_onnx.targets import Cpu
+
+SAMPLES = Path(__file__).parent.parent / "samples"
+
+
+def model(text, opset=17, seed=0, **constants):
+    """A tuple stands for a random weight of that shape, and a list or a number for itself."""
+    result = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> graph {text}')
+    rng = np.random.default_rng(seed)
+    for name, value in constants.items():
+        if isinstance(value, tuple):
+            value = rng.standard_normal(value) / np.sqrt(np.prod(value) / max(value[0], value[-1]) + max(value) ** 0.5)
+        value = np.asarray(value)
+        value = value.astype(np.float32) if value.dtype == np.float64 else value
+        result.graph.initializer.append(numpy_helper.from_array(value, name))
+    return result
+
+
+def mlp(width=64, hidden=128, outputs=32, name="features", seed=0):
+    """Two layers whose weights have decaying spectra, as trained ones do."""
+    rng = np.random.default_rng(seed)
+    return model(
+        f"""(float[N, {width}] x) => (float[N, {outputs}] {name}) {{
+            [first] h = Gemm(x, w1, b1)
+            a = Relu(h)
+            [second] {name} = Gemm(a, w2, b2) }}""",
+        w1=decaying(rng, width, hidden),
+        b1=(hidden,),
+        w2=decaying(rng, hidden, outputs),
+        b2=(outputs,),
+    )
+
+
+def decaying(rng, rows, columns, rate=0.75):
+    left, values, right = np.linalg.svd(rng.standard_normal((rows, columns)), full_matrices=False)
+    return left * rate ** np.arange(len(values)) @ right
+
+
+def feeds(count, seed=1, **shapes):
+    rng = np.random.default_rng(seed)
+    return [{name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()} for _ in range(count)]
+
+
+def run(proto, feed):
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    source = proto.SerializeToString() if isinstance(proto, onnx.ModelProto) else proto
+    return ort.InferenceSession(source, options).run(None, feed)
+
+
+def assert_same(original, rewritten, feed, tolerance=1e-5):
+    onnx.checker.check_model(rewritten, full_check=True)
+    for old, new in zip(run(original, feed), run(rewritten, feed), strict=True):
+        assert old.shape == new.shape
+        assert np.linalg.norm(new - old) <= tolerance * np.linalg.norm(old)
+
+
+def error(original, rewritten, feed):
+    old, new = run(original, feed)[0], run(rewritten, feed)[0]
+    return np.square(new - old).mean() / old.var()
+
+
+def ops(proto):
+    return [node.op_type for node in proto.graph.node]
+
+
+def survey(proto, samples, target=None):
+    graph = load_graph(proto)
+    scene = look(graph, samples[0], target or Cpu())
+    return survey_of(scene, METHODS["auto"], samples, Judge(graph, Session(graph), samples), True, 0, silent)
+
+
+def proposed(module, found):
+    return [curve for proposal in module.proposals(found) for curve in proposal()]
+
+
+def built(found, curve, *ranks):
+    """The model that a curve builds at ranks of our own choosing."""
+    curve.ranks = np.array([ranks])
+    draft = Draft.of(found.graph, found.sites)
+    curve.build(draft, 0, None)
+    return draft.graph.to_model()
+
+
+def accuracy(proto):
+    test = np.load(SAMPLES / "test.npz")
+    return 100 * (run(proto, {"images": test["images"]})[0].argmax(1) == test["labels"]).mean()
+
+
+def detector(classes, size=64):
+    """A YOLOv8-style network with three scales, decoded as Ultralytics exports it."""
+    rng, body, weights = np.random.default_rng(classes), ["f = Conv<strides=[4,4]>(images, stem)"], {}
+    for scale, source in enumerate(["f", "f0", "f1"]):
+        body.append(f"""
+            c{scale} = Conv<strides=[2,2], pads=[1,1,1,1]>({source}, w{scale})
+            f{scale} = Relu(c{scale})
+            box{scale} = Conv(f{scale}, b{scale})
+            class{scale} = Conv(f{scale}, k{scale}, bias)
+            both{scale} = Concat<axis=1>(box{scale}, class{scale})
+            flat{scale} = Reshape(both{scale}, rows)""")
+        weights[f"w{scale}"] = rng.standard_normal((16, 16, 3, 3)) / 8
+        weights[f"b{scale}"], weights[f"k{scale}"] = (rng.standard_normal((n, 16, 1, 1)) / 3 for n in (64, classes))
+    cells = sum((size // stride) ** 2 for stride in (8, 16, 32))
+    return model(
+        f"""(float[1, 3, {size}, {size}] images) => (float[1, {4 + classes}, {cells}] output0) {{ {" ".join(body)}
+            all = Concat<axis=2>(flat0, flat1, flat2)
+            logits, classes = Split<axis=1>(all, parts)
+            sides = Reshape(logits, bins)
+            across = Transpose<perm=[0,2,1,3]>(sides)
+            odds = Softmax<axis=1>(across)
+            mean = Conv(odds, steps)
+            distances = Reshape(mean, four)
+            boxes = Mul(distances, stride)
+            scores = Sigmoid(classes)
+            output0 = Concat<axis=1>(boxes, scores) }}""",
+        stem=rng.standard_normal((16, 3, 4, 4)) / 7,
+        bias=np.full(classes, -3.0),
+        rows=[1, 64 + classes, -1],
+        parts=[64, classes],
+        bins=[1, 4, 16, -1],
+        steps=np.arange(16.0).reshape(1, 16, 1, 1),
+        four=[1, 4, -1],
+        stride=32.0,
+        **weights,
+    )
