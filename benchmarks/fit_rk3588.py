@@ -1,6 +1,9 @@
 """Fit the RK3588 time model to a CSV of per-layer timings from boards, and test it on tables left out of the fit.
 
-    python benchmarks/fit_rk3588.py layers.csv
+    python benchmarks/fit_rk3588.py layers.csv [MODEL.onnx MICROSECONDS]
+
+Boards time layers in profiling mode, which inflates the charge for each. A model with static shapes, and the time that
+it took as a whole, gives the true charge.
 
 Columns: table, quality, op_type, cout, hout, wout, npu_cycles, ddr_cycles, time_us. Only rows of good quality are used.
 """
@@ -11,6 +14,11 @@ from pathlib import Path
 
 import numpy as np
 from scipy.optimize import nnls
+
+from hssvd_onnx.graph.io import load_graph
+from hssvd_onnx.graph.trace import made_up_feed
+from hssvd_onnx.passes.scene import look
+from hssvd_onnx.targets.rk3588 import LAYER_US, Rk3588
 
 TERMS = ("layer", "NPU cycle", "DDR cycle", "value through a lookup-table activation")
 
@@ -26,6 +34,12 @@ def fit(x: np.ndarray, times: np.ndarray) -> np.ndarray:
     return nnls(x / times[:, None], np.ones(len(times)))[0]
 
 
+def charge(path: str, measured: float) -> float:
+    graph, npu = load_graph(path), Rk3588("i8")
+    times = np.array([npu.time(op) for op in look(graph, made_up_feed(graph, {}), npu).ops.values()])
+    return LAYER_US + (measured - times.sum()) / np.count_nonzero(times)
+
+
 def main() -> None:
     with Path(sys.argv[1]).open(encoding="utf-8-sig", newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["quality"].startswith("good")]
@@ -39,6 +53,8 @@ def main() -> None:
         predicted = x[out] @ fit(x[~out], times[~out])
         errors = np.median(abs(predicted / times[out] - 1)), predicted.sum() / times[out].sum() - 1
         print(f"{table} left out, {out.sum()} rows: median error {errors[0]:.0%}, error of the sum {errors[1]:+.0%}")
+    if sys.argv[2:]:
+        print(f"{charge(sys.argv[2], float(sys.argv[3])):.2g} µs for each layer, outside profiling mode")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from hssvd_onnx.passes.batchnorm import fold_batch_normalization
 from hssvd_onnx.passes.exact import ExactRewrites
 from hssvd_onnx.passes.half import halved
 from hssvd_onnx.passes.hoist import hoist_token_selection
+from hssvd_onnx.passes.pairing import pair_columns
 from hssvd_onnx.passes.query_key import fold_query_key
 from hssvd_onnx.passes.redundancy import remove_dead_channels, split_low_rank
 from hssvd_onnx.passes.scene import Scene, look, matches
@@ -85,8 +86,8 @@ def run(source: ModelSource, calibration: Calibration, options: Options, progres
     scene = exact.apply(original, [fold_batch_normalization])
     if not method.published:
         scene = exact.apply(scene, [remove_dead_channels, hoist_token_selection, split_low_rank])
-        if not budget or budget[0] == "latency":
-            scene = exact.apply(scene, [rearrange_thin_convolutions])
+        if target.name != "cpu" and (not budget or budget[0] == "latency"):  # these trade MACs for an NPU's time
+            scene = exact.apply(scene, [pair_columns, rearrange_thin_convolutions])
     outcome, compressor = Outcome(scene.graph, None), None
     if lossy and not _is_met(options, original, scene):
         whole, before = scene, dict(exact.done)

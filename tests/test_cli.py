@@ -38,7 +38,8 @@ def test_optimize_reports_and_verify_agrees(cli):
     status, out, _ = cli(*["verify", "model.onnx", "small.onnx", "--calib", "good.npz", "--json"])
     assert (status, json.loads(out)["outputs"]) == (0, report["outputs"])
     assert cli(*["verify", "model.onnx", "small.onnx", "--calib", "good.npz", "--max-drift", "1e-9"])[0] == 3
-    assert cli("verify", "model.onnx", "small.onnx")[0] == 3
+    onnx.save(mlp(seed=1), "other.onnx")
+    assert cli("verify", "model.onnx", "other.onnx")[0] == 3
     assert cli("verify", "model.onnx", "model.onnx")[0] == 0
 
 

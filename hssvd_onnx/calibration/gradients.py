@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, version_converter
+from onnx import version_converter
 
-from hssvd_onnx.arrays import Feed
+from hssvd_onnx.arrays import Feed, Shape
 from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node
@@ -110,7 +110,7 @@ def _streamline(graph: Graph, shapes: Trace) -> None:
             squeezed = graph.emit("Squeeze", [node.inputs[0], np.array(moved[:1])], "unit")
             graph.emit("Unsqueeze", [squeezed, np.array(moved[1:])], "unit", node.output)
         elif node.op == "ConvTranspose":
-            _as_convolution(graph, node)
+            _mend_transposed(graph, node, before[2:])
     graph.prune()
 
 
@@ -122,20 +122,21 @@ def _moved_unit_axis(node: Node, shape: Sequence[int]) -> tuple[int, int] | None
     return (0, last) if order == [*range(1, last + 1), 0] and shape[0] == 1 else None
 
 
-def _as_convolution(graph: Graph, node: Node) -> None:
-    """At stride 1 a ConvTranspose is a Conv with the kernel flipped, for which onnxruntime has far faster code."""
+def _mend_transposed(graph: Graph, node: Node, sizes: Shape) -> None:
+    """The library gives both `pads` and `output_shape`, of which ONNX heeds only the second, and so misplaces
+    uneven padding. And at stride 1 it is a Conv with the kernel flipped, for which onnxruntime has far faster code."""
     weight = graph.constant(node.inputs[1])
-    if weight is None or node.attributes.get("group", 1) > 1 or "output_shape" in node.attributes:
+    if weight is None or "output_shape" not in node.attributes or "pads" not in node.attributes:
         return
     window = Window.of(node, weight.shape[2:])
-    spans = [(taps - 1) * dilation for taps, dilation in zip(window.kernel, window.dilations, strict=True)]
-    pads = [span - pad for span, pad in zip(spans * 2, window.before + window.after, strict=True)]
-    if (
-        max(window.strides) == 1
-        and min(pads) >= 0
-        and not window.same
-        and not any(node.attributes.get("output_padding", ()))
-    ):
+    spans, before = (np.array(window.kernel) - 1) * window.dilations, np.array(window.before)
+    after = (np.array(sizes) - 1) * window.strides + spans + 1 - before - node.attributes["output_shape"]
+    pads = np.concatenate([spans - before, spans - after])
+    if max(window.strides) == 1 and pads.min() >= 0 and node.attributes.get("group", 1) == 1:
         flipped = np.flip(weight.swapaxes(0, 1), tuple(range(2, weight.ndim)))
-        inputs = [node.inputs[0], graph.store("flipped", flipped)]
-        graph.add(Node(helper.make_node("Conv", inputs, node.outputs, pads=pads, dilations=window.dilations)))
+        graph.emit(
+            "Conv", [node.inputs[0], flipped], "flipped", node.output, pads=pads.tolist(), dilations=window.dilations
+        )
+    else:
+        pads, extra = np.concatenate([before, after.clip(0)]), (-after).clip(0)
+        graph.add(node.edited(output_shape=None, pads=pads.tolist(), output_padding=extra.tolist()))

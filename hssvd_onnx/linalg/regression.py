@@ -86,7 +86,7 @@ class Regression:
 
         best = 2
         for direction in (-1, 1):
-            while 0 <= best + direction < len(_RIDGES) and trial(best + direction)[0] > trial(best)[0] * 1.01:
+            while 0 <= best + direction < len(_RIDGES) and trial(best + direction)[0] > trial(best)[0]:
                 best += direction
         (gain, length), ridge = trial(best), _RIDGES[best]
         return weight + np.float32(length) * newton(gradient, gram, ridge) if gain > 0 else weight

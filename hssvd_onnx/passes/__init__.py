@@ -9,7 +9,7 @@ from hssvd_onnx.arrays import Shape
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import made_up_feed
-from hssvd_onnx.passes import batchnorm, half, hoist, query_key, redundancy, stem, unfuse
+from hssvd_onnx.passes import batchnorm, half, hoist, pairing, query_key, redundancy, stem, unfuse
 from hssvd_onnx.passes.exact import ExactRewrites, Rewrite
 from hssvd_onnx.passes.scene import Selection, look
 from hssvd_onnx.targets import choose_target
@@ -20,6 +20,7 @@ __all__ = [
     "fold_query_key",
     "hoist_token_selection",
     "narrow",
+    "pair_columns",
     "rearrange_thin_convolutions",
     "remove_dead_channels",
     "split_low_rank",
@@ -49,6 +50,7 @@ class _ExactPass:
 fold_batch_normalization = _ExactPass(batchnorm.fold_batch_normalization)
 fold_query_key = _ExactPass(query_key.fold_query_key)
 hoist_token_selection = _ExactPass(hoist.hoist_token_selection)
+pair_columns = _ExactPass(pairing.pair_columns)
 rearrange_thin_convolutions = _ExactPass(stem.rearrange_thin_convolutions)
 remove_dead_channels = _ExactPass(redundancy.remove_dead_channels)
 split_low_rank = _ExactPass(redundancy.split_low_rank)

@@ -17,7 +17,7 @@ from hssvd_onnx.passes.scene import Scene
 from hssvd_onnx.targets.base import Op
 
 _MOST_CHANNELS = 64
-_LEAST_GAIN = 1.1
+LEAST_GAIN = 1.05
 """Times are estimates, so a near tie isn't worth a layer."""
 _Axis = tuple[int, int, int, int, int]  # taps, stride, dilation, padding before, padding after
 
@@ -25,15 +25,19 @@ _Axis = tuple[int, int, int, int, int]  # taps, stride, dilation, padding before
 def rearrange_thin_convolutions(scene: Scene) -> list[str]:
     changed = []
     for layer in scene.layers:
-        window = layer.window
-        if len(window.kernel) != 2 or layer.groups > 1 or window.same or max(window.dilations) > 1 or layer.shared:
+        if not is_plain(layer):
             continue
         op, sizes = scene.op(layer), scene.trace.shapes[layer.input][2:]
-        time, windows = fastest_split(scene, op, window, sizes)
-        if windows and time * _LEAST_GAIN < scene.target.time(op):
+        time, windows = fastest_split(scene, op, layer.window, sizes)
+        if windows and time * LEAST_GAIN < scene.target.time(op):
             _split(scene, layer, *windows)
             changed.append(layer.name)
     return changed
+
+
+def is_plain(layer: Layer) -> bool:
+    window = layer.window
+    return len(window.kernel) == 2 and layer.groups == max(window.dilations) == 1 and not (window.same or layer.shared)
 
 
 def fastest_split(

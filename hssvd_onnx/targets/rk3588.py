@@ -8,7 +8,7 @@ from hssvd_onnx.arrays import Count
 from hssvd_onnx.targets.base import Op
 
 _BYTES_PER_CYCLE = 23.6
-_LAYER_US, _NPU_CYCLE_US, _DDR_CYCLE_US, _LOOKUP_US = 29.7, 7.48e-4, 2.30e-3, 2.40e-4
+LAYER_US, _NPU_CYCLE_US, _DDR_CYCLE_US, _LOOKUP_US = 8.1, 7.48e-4, 2.30e-3, 2.40e-4
 _LOOKUP_ACTIVATIONS = {"silu", "gelu", "sigmoid", "tanh", "hardswish"}
 _VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast"}
 _INT8_NOISE = 2e-4
@@ -68,7 +68,7 @@ class Rk3588:
             return self.time(replace(op, kind="linear", inputs=op.inputs - hidden)) + op.positions * self.time(step)
         npu = self.npu_cycles(replace(op, kind="linear") if op.kind == "product" else op)
         looked_up = op.outputs * op.positions * (op.activation in _LOOKUP_ACTIVATIONS)
-        return _LAYER_US + _NPU_CYCLE_US * npu + _DDR_CYCLE_US * self.ddr_cycles(op) + _LOOKUP_US * looked_up
+        return LAYER_US + _NPU_CYCLE_US * npu + _DDR_CYCLE_US * self.ddr_cycles(op) + _LOOKUP_US * looked_up
 
     def rank_step(self, channels: int) -> int:
         return 8 if channels <= 32 else 16 if channels <= 64 or self.dtype != "i8" else 32

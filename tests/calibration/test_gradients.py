@@ -14,6 +14,7 @@ from hssvd_onnx.graph.runtime import Session
     [
         "c = Conv<pads=[1,0,2,1], dilations=[2,1]>(h, k) y = Tanh(c)",
         "c = Conv<strides=[2,2], pads=[1,1,1,1]>(h, k) y = GlobalAveragePool(c)",
+        "c = Conv<strides=[2,3], pads=[0,0,1,1]>(h, k) y = Tanh(c)",
         "s = Slice(h, starts, ends, axes, steps) y = Mul(s, s)",
         "t = Transpose<perm=[0,1,3,2]>(h) s = MatMul(h, t) p = Softmax<axis=3>(s) y = MatMul(p, h)",
         "m = ReduceMean<axes=[2]>(h) y = Mul(h, m)",

@@ -65,7 +65,8 @@ def test_a_weight_is_split_only_if_every_column_has_the_low_rank(small, products
 
 @pytest.mark.parametrize(("taps", "stride", "pad"), [(7, 2, 3), (6, 2, 2), (5, 1, 2), (5, 2, 0), (11, 4, 2)])
 def test_a_stem_is_rearranged_exactly_for_the_npu_and_left_on_the_cpu(taps, stride, pad):
-    text = f"(float[1, 3, H, W] x) => (float[1, 64, ?, ?] y) {{ y = Conv<strides={[stride] * 2}, pads={[pad] * 4}>(x, w, b) }}"
+    text = f"""(float[1, 3, H, W] x) => (float[1, 64, ?, ?] y) {{
+        y = Conv<strides={[stride] * 2}, pads={[pad] * 4}>(x, w, b) }}"""
     original, shapes = model(text, w=(64, 3, taps, taps), b=(64,)), {"x": (1, 3, 224, 224)}
     result = passes.rearrange_thin_convolutions(original, target="rk3588", input_shapes=shapes)
     before, after = (inspect(proto, target="rk3588", input_shapes=shapes).totals for proto in (original, result))
@@ -73,7 +74,21 @@ def test_a_stem_is_rearranged_exactly_for_the_npu_and_left_on_the_cpu(taps, stri
     assert after.time_us < before.time_us
     for size in [(32, 32), (33, 46), (35, 29)]:
         assert_same(original, result, feeds(1, x=(1, 3, *size))[0])
-    assert ops(passes.rearrange_thin_convolutions(original, input_shapes=shapes)) == ["Conv"]
+    assert ops(optimize(original, input_shapes=shapes).model) == ["Conv"]
+
+
+@pytest.mark.parametrize(("first", "second"), [((6, 2), (3, 1)), ((3, 1), (3, 1)), ((3, 1), (4, 1)), ((6, 2), (5, 2))])
+@pytest.mark.parametrize(("width", "pairs"), [(256, True), (258, False), ("W", False)])
+def test_columns_are_paired_only_at_a_fixed_even_width(first, second, width, pairs):
+    original = model(
+        f"""(float[N, 3, 200, {width}] x) => (float[N, 32, ?, ?] y) {{
+            h = Conv<strides=[2,2], pads={[first[1]] * 4}>(x, u, b) s = Sigmoid(h) a = Mul(h, s)
+            y = Conv<strides=[2,2], pads={[second[1]] * 4}>(a, w) }}""",
+        **{"u": (16, 3, first[0], first[0]), "b": (16,), "w": (32, 16, second[0], second[0])},
+    )
+    result = passes.pair_columns(original, target="rk3588")
+    assert ((32,) in [tuple(tensor.dims) for tensor in result.graph.initializer]) == pairs
+    assert_same(original, result, feeds(1, x=(2, 3, 200, 256 if pairs else 258))[0])
 
 
 def test_float16_takes_weights_and_leaves_other_constants():
