@@ -23,7 +23,7 @@ from hssvd_onnx.graph.heads import cut
 from hssvd_onnx.graph.io import ModelSource, load_graph
 from hssvd_onnx.graph.model import Graph, declared_shape
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.graph.trace import made_up_feed
+from hssvd_onnx.graph.trace import made_up_feed, made_up_feeds
 from hssvd_onnx.options import Inputs
 from hssvd_onnx.passes.scene import look
 from hssvd_onnx.progress import Progress, silent
@@ -218,7 +218,7 @@ def _samples(
                 raise UsageError(
                     f"the input {value.name!r} has the dynamic shape {declared_shape(value)}: give --input-shape"
                 )
-        feeds = [made_up_feed(graph, shapes, seed) for seed in range(4)]
+        feeds = made_up_feeds(graph, session, shapes, 4)
         return feeds, feeds[:2]
     data = load_data(graph, session, calibration, shapes, options.preprocessing, options.states, trim=False)
     data.require(MIN_SAMPLES, "an export")

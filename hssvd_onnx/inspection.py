@@ -8,7 +8,8 @@ from hssvd_onnx.arrays import Shape
 from hssvd_onnx.calibration.sources import takes_images
 from hssvd_onnx.explanation import all_sites, describe_attention, obstacle, totals
 from hssvd_onnx.graph.io import ModelSource, load_graph, load_model, stored_bytes
-from hssvd_onnx.graph.trace import made_up_feed
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.graph.trace import made_up_feeds
 from hssvd_onnx.passes.scene import look
 from hssvd_onnx.report import Totals
 from hssvd_onnx.targets import choose_dtype, choose_target
@@ -46,7 +47,7 @@ def inspect(
 ) -> Inspection:
     proto = load_model(model)
     graph = load_graph(proto)
-    feed = made_up_feed(graph, input_shapes or {})
+    (feed,) = made_up_feeds(graph, Session(graph), input_shapes or {}, 1)
     scene = look(graph, feed, choose_target(target, choose_dtype(dtype, takes_images(graph))))
     time, layers = budgets.timer(scene.target), []
     for site in all_sites(scene):

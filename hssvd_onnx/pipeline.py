@@ -19,7 +19,7 @@ from hssvd_onnx.graph.heads import cut
 from hssvd_onnx.graph.io import ModelSource, load_graph, load_model, stored_bytes
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.graph.trace import made_up_feed
+from hssvd_onnx.graph.trace import made_up_feed, made_up_feeds
 from hssvd_onnx.methods import METHODS
 from hssvd_onnx.options import Options
 from hssvd_onnx.passes.batchnorm import fold_batch_normalization
@@ -77,7 +77,7 @@ def run(source: ModelSource, calibration: Calibration, options: Options, progres
             data.require(MIN_SAMPLES, "a lossy rewrite")
         judge = Judge(graph, session, data.fit, options.output_kinds, options.max_drift)
     feed = made_up_feed(graph, options.input_shapes, like=data.first if data else None)
-    checks = data.fit[:_CHECKS] if data else [made_up_feed(graph, options.input_shapes, seed) for seed in range(2)]
+    checks = data.fit[:_CHECKS] if data else made_up_feeds(graph, session, options.input_shapes, 2)
     original = look(graph, feed, target, options.selection)
     _check_globs(original, [*options.selection.skip, *options.selection.only])
     progress("reading", 1, 1)
@@ -156,7 +156,7 @@ def _stored(
         return judge.measure(session, data.held_out, data.stream) if judge and data else []
 
     if options.weights == "fp16":
-        if half := halved(graph, options.selection, checks):
+        if half := halved(graph, options.selection, checks, scales=options.size is None):
             drifts = drifts_of(session := Session(half))
             if excess(drifts) <= 1 or (options.budget and not options.max_drift):
                 saved = sum(value.nbytes // 2 for name, value in graph.tensors.items() if name not in half.tensors)

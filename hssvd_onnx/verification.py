@@ -9,7 +9,7 @@ from hssvd_onnx.calibration.sources import Calibration
 from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.io import ModelSource, load_graph
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.graph.trace import made_up_feed
+from hssvd_onnx.graph.trace import made_up_feeds
 from hssvd_onnx.options import Inputs
 from hssvd_onnx.passes.half import ROUNDING
 
@@ -38,9 +38,7 @@ def verify(
             raise ModelError(f"the models' {side} differ: {names[0]} and {names[1]}")
     session, new = Session(graph), Session(other)
     if calibration is None:
-        change = relative_change(
-            session, new, [made_up_feed(graph, how.input_shapes, seed) for seed in range(_MADE_UP)]
-        )
+        change = relative_change(session, new, made_up_feeds(graph, session, how.input_shapes, _MADE_UP))
         return Verification(change <= ROUNDING, 0, [], min(change, 1e30))
     data = load_data(graph, session, calibration, how.input_shapes, how.preprocessing, how.states)
     drifts = Judge(graph, session, data.fit, how.output_kinds, how.max_drift).measure(new, data.held_out, data.stream)

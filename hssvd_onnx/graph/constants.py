@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.graph.node import Node
 
-_LAYOUT = {"Identity", "Transpose", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Concat", "Split"}
+_FOLDED = {"Identity", "Transpose", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Concat", "Split", "Mul"}
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
@@ -24,7 +24,7 @@ def literal(node: Node) -> Array | None:
 
 
 def is_foldable(node: Node) -> bool:
-    return node.op in _LAYOUT or literal(node) is not None
+    return node.op in _FOLDED or literal(node) is not None
 
 
 def evaluate(node: Node, inputs: Feed, opset: int) -> list[Array]:
@@ -32,6 +32,8 @@ def evaluate(node: Node, inputs: Feed, opset: int) -> list[Array]:
         return [inputs[node.inputs[0]]]
     if node.op == "Transpose":
         return [inputs[node.inputs[0]].transpose(node.attributes.get("perm"))]
+    if node.op == "Mul":
+        return [np.asarray(inputs[node.inputs[0]] * inputs[node.inputs[1]])]
     if node.op == "Cast":
         return [inputs[node.inputs[0]].astype(helper.tensor_dtype_to_np_dtype(node.attributes["to"]))]
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed

@@ -94,26 +94,43 @@ def made_up_feed(graph: Graph, shapes: Mapping[str, Shape], seed: int = 0, like:
         name, axes = value.name, declared[value.name]
         if not value.type.HasField("tensor_type"):
             raise ModelError(f"the input {name!r} is not a tensor")
-        usual = like[name].shape if like else tuple(_guess(axes, index) for index in range(len(axes)))
-        shape = shapes.get(name) or tuple(named.get(str(a), size) for a, size in zip(axes, usual, strict=False))
         dtype = element_type(value)
+        usual = (
+            like[name].shape if like else tuple(_guess(axes, index, dtype.kind == "f") for index in range(len(axes)))
+        )
+        shape = shapes.get(name) or tuple(named.get(str(a), size) for a, size in zip(axes, usual, strict=False))
         if like:
             feed[name] = np.resize(like[name], shape or usual)
         elif dtype.kind == "f" and "mask" not in name.lower():
             feed[name] = np.asarray(rng.standard_normal(shape), dtype)
         elif dtype == np.uint8 or ("ids" in name.lower() and "type" not in name.lower()):
             feed[name] = np.asarray(rng.integers(0, _id_limit(graph, name), shape), dtype)
+        elif name in ("sr", "sample_rate"):
+            feed[name] = np.full(shape, 16000, dtype)
         else:
             feed[name] = np.ones(shape, dtype) if "type" not in name.lower() else np.zeros(shape, dtype)
     return feed
 
 
-def _guess(axes: tuple[int | str, ...], index: int) -> int:
+def made_up_feeds(graph: Graph, session: Session, shapes: Mapping[str, Shape], count: int) -> list[Feed]:
+    """Made-up inputs that the model is known to run on."""
+    feeds = [made_up_feed(graph, shapes, seed) for seed in range(count)]
+    try:
+        session(feeds[0])
+    except ModelError as error:
+        tried = {name: value.shape for name, value in feeds[0].items()}
+        raise UsageError(f"the model doesn't run on made-up inputs {tried}: give --input-shape or --calib") from error
+    return feeds
+
+
+def _guess(axes: tuple[int | str, ...], index: int, is_float: bool) -> int:
     axis = axes[index]
     if isinstance(axis, int):
         return axis
-    if index == 0 or "batch" in axis.lower():
+    if index == 0 or "batch" in axis.lower() or (len(axes) == 3 and index == 1 and axes[0] in (2, 4)):  # stacked states
         return 1
+    if len(axes) == 2 and is_float:  # a waveform
+        return 512
     return 224 if len(axes) == 4 and (axes[1] in (1, 3) or axes[3] in (1, 3)) else 64
 
 

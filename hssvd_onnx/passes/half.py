@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.arrays import Feed
 from hssvd_onnx.calibration.drift import relative_change
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node
@@ -24,16 +24,27 @@ _WEIGHTS = {
     "GRU": (1, 2),
     "Gather": (0,),
 }
-_CHANNEL_ERROR = 2e-3
+_RANGE = 2.0**-14, 65504
+"""Of float16's normal numbers."""
 
 
-def halved(graph: Graph, selection: Selection, samples: Sequence[Feed]) -> Graph | None:
-    """A copy with float16 weights, or `None` if they move the outputs on the samples by more than `ROUNDING`."""
+def halved(graph: Graph, selection: Selection, samples: Sequence[Feed], scales: bool = True) -> Graph | None:
+    """A copy with float16 weights, or `None` if they move the outputs on the samples by more than `ROUNDING`.
+
+    A weight with a channel outside float16's range gets a power of two for each channel, or without `scales` stays.
+    """
     result = graph.copy()
-    for name, value in graph.tensors.items() if graph.opset >= 6 else ():
+    for name, value in graph.tensors.items() if graph.opset >= 7 else ():
         is_large = value.dtype == np.float32 and value.ndim > 1 and value.size >= _LEAST_VALUES
-        if is_large and (axis := _channel_axis(graph, name, selection)) is not None and _survives(value, axis):
+        if not is_large or (axis := _channel_axis(graph, name, selection)) is None or not np.isfinite(value).all():
+            continue
+        peaks = np.abs(value).max(tuple(a for a in range(value.ndim) if a != axis % value.ndim), keepdims=True)
+        if peaks.max() < _RANGE[1] and peaks[peaks > 0].min(initial=1) > _RANGE[0]:
             result.emit("Cast", [value.astype(np.float16)], f"{name}.float16", name, to=TensorProto.FLOAT)
+        elif scales:
+            powers = np.ldexp(np.float32(1), np.frexp(peaks)[1].clip(-126, 127))
+            cast = result.emit("Cast", [(value / powers).astype(np.float16)], f"{name}.float16", to=TensorProto.FLOAT)
+            result.emit("Mul", [cast, powers], f"{name}.scale", name)
     unchanged = result.tensors.keys() == graph.tensors.keys()
     return result if unchanged or relative_change(Session(graph), Session(result), samples) < ROUNDING else None
 
@@ -57,13 +68,3 @@ def _use(graph: Graph, node: Node, name: str, selection: Selection) -> int | Non
     if node.op == "MatMul" or (node.op == "Gemm" and not node.attributes.get("transB")):
         return -1
     return 0 if node.op in ("Conv", "Gemm") else 1
-
-
-def _survives(value: Array, axis: int) -> bool:
-    """Whether no channel overflows, or is small enough to lose its precision."""
-    peaks = np.abs(np.moveaxis(value, axis, 0)).reshape(value.shape[axis], -1).max(1)
-    half = np.finfo(np.float16)
-    return bool(
-        peaks.max() < half.max
-        and not ((peaks > 0) & (peaks * _CHANNEL_ERROR < float(half.smallest_subnormal) / 2)).any()
-    )

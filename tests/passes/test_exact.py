@@ -107,7 +107,10 @@ def test_float16_never_ruins_a_channel(scale):
         model("(float[4, 32] x) => (float[4, 32] y) { y = MatMul(x, w) }", w=weight),
         feeds(1, x=(4, 32)),
     )
-    before, after = (run(proto, feed)[0][:, 3] for proto in (original, optimize(original, weights="fp16").model))
+    result = optimize(original, weights="fp16").model
+    assert result.ByteSize() < 0.6 * original.ByteSize()
+    assert inspect(result).layers[0].reason == ""
+    before, after = (run(proto, feed)[0][:, 3] for proto in (original, result))
     assert np.linalg.norm(after - before) < 2e-3 * np.linalg.norm(before)
 
 

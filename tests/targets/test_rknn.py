@@ -131,7 +131,7 @@ def test_the_toolkit_gets_static_shapes_and_an_opset_that_it_knows(opset, activa
 
 
 def test_metadata_is_written_as_its_readers_expect():
-    stored = {"names": str({index: "a class" for index in range(200)}), "vocab": "500", "note": "a;b"}
+    stored = {"names": str(dict.fromkeys(range(200), "a class")), "vocab": "500", "note": "a;b"}
     assert custom_string(stored, {"rate": "8"}) == ("vocab=500;rate=8", ["names", "note"])
     with pytest.raises(UsageError, match="--meta"):
         custom_string({}, {"k": "x" * 2000})
