@@ -20,7 +20,7 @@ from hssvd_onnx.graph.io import ModelSource, load_graph, load_model, stored_byte
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import made_up_feed, made_up_feeds
-from hssvd_onnx.methods import METHODS
+from hssvd_onnx.methods import METHODS, Method
 from hssvd_onnx.options import Options
 from hssvd_onnx.passes.batchnorm import fold_batch_normalization
 from hssvd_onnx.passes.exact import ExactRewrites
@@ -53,17 +53,8 @@ def optimize(
 
 
 def run(source: ModelSource, calibration: Calibration, options: Options, progress: Progress = silent) -> Result:
-    one_of("--method", options.method, METHODS)
-    method, budget = METHODS[options.method], options.budget
-    lossy = calibration is not None or budget is not None or options.method != "auto"
-    if lossy and calibration is None and method.needs_data:
-        asked = f"--{budget[0]}" if budget else f"--method {method.name}"
-        raise UsageError(f"{asked} loses accuracy, so it needs sample inputs: give --calib")
-    if lossy and calibration is None and (not budget or options.max_drift):
-        raise UsageError(
-            f"without --calib, --method {method.name} needs --flops, --size or --latency, and no --max-drift"
-        )
-
+    method, budget = _method(options, calibration is not None), options.budget
+    lossy = calibration is not None or budget is not None
     progress("reading", 0, 1)
     proto = load_model(source)
     size, graph = stored_bytes(proto), cut(load_graph(proto), options.outputs, options.head, options.input_shapes)
@@ -129,6 +120,19 @@ def run(source: ModelSource, calibration: Calibration, options: Options, progres
         [*exact.notes, *_notes(data, lossy, compressor)],
     )
     return Result(result, report)
+
+
+def _method(options: Options, has_data: bool) -> Method:
+    one_of("--method", options.method, METHODS)
+    method, budget = METHODS[options.method], options.budget
+    if has_data or (method.name == "auto" and not budget):
+        return method
+    if method.needs_data:
+        asked = f"--{budget[0]}" if budget else f"--method {method.name}"
+        raise UsageError(f"{asked} loses accuracy, so it needs sample inputs: give --calib")
+    if not budget or options.max_drift:
+        raise UsageError(f"without --calib, --method {method.name} needs --flops, --size or --latency, and no more")
+    return method
 
 
 def _is_met(options: Options, original: Scene, scene: Scene) -> bool:

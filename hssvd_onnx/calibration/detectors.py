@@ -6,7 +6,14 @@ import numpy as np
 from scipy.special import log_softmax
 
 from hssvd_onnx.arrays import Array, Feed
-from hssvd_onnx.calibration.measures import Measure, are_probabilities, bernoulli_curvature, bernoulli_divergence
+from hssvd_onnx.calibration.measures import (
+    NEGLIGIBLE,
+    TINY,
+    Measure,
+    are_probabilities,
+    bernoulli_curvature,
+    bernoulli_divergence,
+)
 
 BINS = 16
 _CONFIDENT = 0.25
@@ -36,7 +43,7 @@ def by_anchor(value: Array, axis: int) -> Array:
 class Detections(Measure):
     """Bernoulli KL of the scores plus the error of the boxes relative to their size, for each expected detection."""
 
-    kind, limit, agreement_name = "detections", 0.06, "detections kept"
+    kind, limit, agreement_name = "detections", 0.12, "detections kept"
 
     def __init__(self, name: str, examples: Sequence[Array], axis: int) -> None:
         super().__init__(name)
@@ -56,18 +63,24 @@ class Detections(Measure):
         return np.asarray(_BOX * self._confidence(rows)[..., None] / np.square(sizes))
 
     def terms(self, original: Feed, value: Array) -> Array:
+        return np.array([self._divergence(original, value, NEGLIGIBLE)])
+
+    def loss(self, original: Feed, value: Array) -> float:
+        return self._divergence(original, value, TINY)
+
+    def _divergence(self, original: Feed, value: Array, floor: float) -> float:
         before, after = by_anchor(original[self.name], self.axis), by_anchor(value, self.axis)
         # A box that has left its object is lost, however far it went.
         errors = (self._box_weights(before) * np.square(after[..., :4] - before[..., :4])).sum(-1)
         total = np.minimum(errors, self._confidence(before)).sum()
         if self.objectness:
-            total += bernoulli_divergence(before[..., 4], after[..., 4]).sum()
+            total += bernoulli_divergence(before[..., 4], after[..., 4], floor).sum()
             seen = before[..., 4] > 1e-3
-            total += before[seen][:, 4] @ bernoulli_divergence(before[seen][:, 5:], after[seen][:, 5:]).sum(1)
+            total += before[seen][:, 4] @ bernoulli_divergence(before[seen][:, 5:], after[seen][:, 5:], floor).sum(1)
         else:
-            seen = np.maximum(before[..., 4:], after[..., 4:]) > 1e-4
-            total += bernoulli_divergence(before[..., 4:][seen], after[..., 4:][seen]).sum()
-        return np.array([total / self.expected])
+            seen = np.maximum(before[..., 4:], after[..., 4:]) > max(floor, 1e-4)
+            total += bernoulli_divergence(before[..., 4:][seen], after[..., 4:][seen], floor).sum()
+        return float(total / self.expected)
 
     def cotangent(self, original: Feed, noise: Array) -> Array:
         rows, curvature = by_anchor(original[self.name], self.axis), np.empty_like(noise)

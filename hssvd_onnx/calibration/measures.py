@@ -10,6 +10,8 @@ from hssvd_onnx.arrays import Array, Feed
 
 TINY = 1e-6
 FEW_COLUMNS = 16
+NEGLIGIBLE = 0.01
+"""Scores below this decide nothing. There are so many that an NPU's rounding of them would swamp the drift."""
 
 
 class Measure(ABC):
@@ -100,21 +102,26 @@ class Classes(Measure):
     """KL divergence of class scores. Where they are only guessed to be logits, their error as values counts too."""
 
     limit, agreement_name = 0.03, "top-1 agreement"
-    _STEERING = 0.1
-    """The weight of the error as values in the loss. It also keeps a few samples' classes from deciding everything."""
 
     def __init__(self, name: str, examples: Sequence[Array], axis: int, kind: str, guessed: bool) -> None:
         super().__init__(name)
         self.kind, self.axis = kind, axis
         self.guard = Values(name, examples, axis) if guessed else None
-        # An overconfident model's KL comes from a few samples. Softened, all of them steer.
         logits = np.concatenate([self._logits(example)[:64] for example in examples])
-        self.temperature = next((t for t in (1, 1.5, 2, 3) if softmax(logits / t, 1).max(1).mean() < 0.8), 4)
-        # Many columns whose softmax is peaked, at a different one from sample to sample, are hardly anything else.
-        winners = len(np.unique(logits.argmax(1)))
-        peaked = softmax(logits, 1).max(1).mean() > 0.25 and winners >= min(len(logits), logits.shape[1]) / 4
-        self.doubt = 0.1 if logits.shape[1] > FEW_COLUMNS and (peaked or "logit" in name.lower()) else 3.0
-        """The weight of the error as values."""
+        rows = len(logits) / len(examples)
+
+        def unsure(temperature: float) -> float:
+            return float(1 - softmax(logits / temperature, 1).max(1).mean())
+
+        # An overconfident model's KL comes from a few samples. Softened, all of them steer.
+        self.temperature = next((t for t in (1, 1.5, 2, 3) if rows * unsure(t) > 0.2), 4)
+        # Many columns whose softmax is peaked, at a different one from row to row, are hardly anything else.
+        peaked = unsure(1) < 0.75 and len(np.unique(logits.argmax(1))) > FEW_COLUMNS
+        likely = logits.shape[1] > FEW_COLUMNS and (peaked or "logit" in name.lower())
+        self.doubt = 0.1 if likely else 3.0
+        """The weight of the error as values in the drift."""
+        self.steering = 0.1 / rows if likely else 0.1
+        """Its weight in the loss, where it also keeps the classes of a few rows from deciding everything."""
 
     def _logits(self, value: Array) -> Array:
         rows = np.moveaxis(value, self.axis, -1).reshape(-1, value.shape[self.axis])
@@ -129,7 +136,7 @@ class Classes(Measure):
         return np.array([self._divergence(original, value, 1), *guard])
 
     def loss(self, original: Feed, value: Array) -> float:
-        guard = self._STEERING * self.guard.loss(original, value) if self.guard else 0
+        guard = self.steering * self.guard.loss(original, value) if self.guard else 0
         return self._divergence(original, value, self.temperature) + guard
 
     def cotangent(self, original: Feed, noise: Array) -> Array:
@@ -141,7 +148,7 @@ class Classes(Measure):
         result = np.moveaxis(result, -1, self.axis)
         if self.guard:
             independent = np.random.default_rng(int(abs(noise.flat[0]) * 1e6)).standard_normal(noise.shape)
-            result = result + np.sqrt(self._STEERING) * self.guard.cotangent(original, independent)
+            result = result + np.sqrt(self.steering) * self.guard.cotangent(original, independent)
         return np.asarray(result)
 
     def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
@@ -153,8 +160,8 @@ def are_probabilities(value: Array) -> bool:
     return bool(value.min(initial=0) >= -1e-5 and value.max(initial=0) <= 1 + 1e-5)
 
 
-def bernoulli_divergence(p: Array, q: Array) -> Array:
-    p, q = (np.clip(x.astype(np.float64), TINY, 1 - TINY) for x in (p, q))
+def bernoulli_divergence(p: Array, q: Array, floor: float) -> Array:
+    p, q = (np.clip(x.astype(np.float64), floor, 1 - floor) for x in (p, q))
     return np.asarray(rel_entr(p, q) + rel_entr(1 - p, 1 - q))
 
 
@@ -174,7 +181,10 @@ class Scores(Measure):
         )
 
     def terms(self, original: Feed, value: Array) -> Array:
-        return np.array([bernoulli_divergence(original[self.name], value).sum() / self.positives])
+        return np.array([bernoulli_divergence(original[self.name], value, NEGLIGIBLE).sum() / self.positives])
+
+    def loss(self, original: Feed, value: Array) -> float:
+        return float(bernoulli_divergence(original[self.name], value, TINY).sum() / self.positives)
 
     def cotangent(self, original: Feed, noise: Array) -> Array:
         return np.asarray(noise * np.sqrt(bernoulli_curvature(original[self.name]) / self.positives))

@@ -12,7 +12,8 @@ from hssvd_onnx.errors import BudgetError, UsageError
 from hssvd_onnx.files import atomic, check_outputs
 
 if TYPE_CHECKING:
-    from hssvd_onnx.exporting import ExportOptions
+    from hssvd_onnx.exporting import ExportOptions, ExportReport
+    from hssvd_onnx.graph.io import ModelSource
 
 app = typer.Typer(help=hssvd_onnx.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -54,7 +55,7 @@ def optimize(
 ) -> None:
     """Make a model smaller and faster."""
     given = dict(locals())
-    from hssvd_onnx import exporting, pipeline
+    from hssvd_onnx import pipeline
     from hssvd_onnx.cli import summary
     from hssvd_onnx.graph.io import save_model
     from hssvd_onnx.options import Options
@@ -75,8 +76,7 @@ def optimize(
     _write_reports(report, result)
     summary.optimized(result, onnx_output)
     if export_options:
-        with progress_bar() as progress:
-            exported = exporting.run(optimized, output, calib, export_options, progress, say)
+        exported = _export(optimized, output, calib, export_options)
         _write_reports(report, result, export=exported)
         summary.exported(exported, output)
 
@@ -155,15 +155,23 @@ def export(
 ) -> None:
     """Build an RKNN model, and check it on the simulator."""
     given = dict(locals())
-    from hssvd_onnx import exporting
     from hssvd_onnx.cli import summary
 
     options = _export_options(given)
     _check_files(given, [output])
-    with progress_bar() as progress:
-        result = exporting.run(model, output, calib, options, progress, say)
+    result = _export(model, output, calib, options)
     _write_reports(report, result)
     summary.exported(result, output)
+
+
+def _export(model: "ModelSource", output: Path, calib: Path | None, options: "ExportOptions") -> "ExportReport":
+    import onnxruntime
+
+    from hssvd_onnx import exporting
+
+    onnxruntime.set_default_logger_severity(3)  # constant folding starts sessions whose warnings we can't reach
+    with progress_bar() as progress:
+        return exporting.run(model, output, calib, options, progress, say)
 
 
 def _export_options(given: dict[str, Any]) -> "ExportOptions":

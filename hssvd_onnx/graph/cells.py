@@ -29,6 +29,8 @@ class Direction:
 
 def why_not_plain(graph: Graph, node: Node) -> str:
     """Why a cell can't be written as plain nodes."""
+    if node.op not in _DEFAULT_ACTIVATIONS:
+        return "it is not recurrent"
     usual, given = _DEFAULT_ACTIVATIONS[node.op], node.attributes.get("activations", [])
     if [name.decode().lower() for name in given] not in ([], usual, usual * 2):
         return "it has activations of its own"

@@ -24,7 +24,6 @@ _UNSUPPORTED = {
     "com.microsoft.MatMulNBits": _QUANTIZED,
     "com.microsoft.FusedConv": "it is fused for onnxruntime: optimize the model as it was exported",
     "com.microsoft.FusedGemm": "it is fused for onnxruntime: optimize the model as it was exported",
-    "com.microsoft.Attention": "it is fused for onnxruntime: optimize the model as it was exported",
 }
 
 

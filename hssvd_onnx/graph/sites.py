@@ -15,6 +15,8 @@ from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.window import Window
 
+FUSED_ATTENTION = "com.microsoft.Attention"
+
 
 @dataclass(frozen=True, eq=False)
 class Table(Layer):
@@ -32,16 +34,23 @@ class Table(Layer):
 
 @dataclass(frozen=True, eq=False)
 class Cell(Layer):
-    """An LSTM or GRU, seen at its input sequence."""
+    """An LSTM, a GRU or onnxruntime's fused Attention, seen at its input sequence."""
 
     @property
     def output(self) -> str:
         return self.input
 
+    def input_weights(self, graph: Graph) -> Array:
+        """Those of all gates and directions, or of Q, K and V: `[outputs, inputs]`."""
+        weights = np.asarray(graph.constant(self.nodes[0].inputs[1]), np.float32)
+        return weights.T if self.op == FUSED_ATTENTION else weights.reshape(-1, self.inputs)
+
 
 def find_sites(graph: Graph, nodes: list[Node]) -> Iterator[Layer]:
     for node in nodes:
-        if node.op not in ("Gather", "LSTM", "GRU") or (node.op == "Gather" and node.attributes.get("axis")):
+        if node.op not in ("Gather", "LSTM", "GRU", FUSED_ATTENTION) or (
+            node.op == "Gather" and node.attributes.get("axis")
+        ):
             continue
         weight = graph.constant(node.inputs[node.op != "Gather"])
         if weight is None or weight.dtype.name not in ("float32", "float16") or weight.ndim < 2:
@@ -49,7 +58,9 @@ def find_sites(graph: Graph, nodes: list[Node]) -> Iterator[Layer]:
         is_table = node.op == "Gather"
         if is_table and not (weight.ndim == 2 and len(weight) > weight.shape[1] > 1):
             continue
-        if is_table or all(graph.is_constant(name) for name in (*node.inputs[2:4], *node.inputs[7:]) if name):
-            identity = np.eye(weight.shape[-1], dtype=np.float32)
+        fused = node.op == FUSED_ATTENTION
+        others = node.inputs[2:3] if fused else (*node.inputs[2:4], *node.inputs[7:])
+        if is_table or all(graph.is_constant(name) for name in others if name):
+            identity = np.eye(weight.shape[0 if fused else -1], dtype=np.float32)
             fields = (node.name, (node,), identity, None, Window(), 1, weight.dtype, False, Tail())
             yield Table(*fields, values=weight) if is_table else Cell(*fields)

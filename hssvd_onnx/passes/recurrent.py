@@ -10,11 +10,11 @@ from scipy.special import expit
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.graph.cells import CellWriter, Direction, directions, why_not_plain
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.graph.sites import Cell
+from hssvd_onnx.graph.sites import FUSED_ATTENTION, Cell
 from hssvd_onnx.graph.trace import fixed_size
 from hssvd_onnx.linalg.balance import balanced
 from hssvd_onnx.linalg.forms import Chain, Forms
-from hssvd_onnx.linalg.moments import Moments, Weighting
+from hssvd_onnx.linalg.moments import Moments, Weighting, damped
 from hssvd_onnx.passes.offer import Draft, Offer, Sizes, Survey
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.targets.base import Op
@@ -25,12 +25,18 @@ _ELEMENTWISE_NODES = 14
 
 
 class InputWeights(Offer):
-    """All gates and directions share `x · A`. Since `W` reads only `x`, it is enough to approximate `x` itself."""
+    """All gates and directions share `x · A`. Since `W` reads only `x`, it is enough to approximate `x` itself.
+
+    The same serves the packed Q, K and V of onnxruntime's fused Attention.
+    """
 
     form = "input weights"
 
     def __init__(self, survey: Survey, cell: Cell) -> None:
         self.layers, self._op, self._weighting = (cell,), survey.op(cell), survey.weighting(cell)
+        if survey.statistics.no_gradients:  # then every gate counts alike
+            weights = cell.input_weights(survey.graph)
+            self._weighting = replace(self._weighting, metric=damped(weights.T @ weights, 0.01))
         self._split = Forms(cell.weight, self._weighting).matrix()
         self._rows = cell.positions(survey.trace.shapes[cell.input])
         self.ranks = survey.steps(cell.inputs)[:, None]
@@ -55,18 +61,19 @@ class InputWeights(Offer):
         else:
             chain = self._split.chain(rank)
             shift = weighting.mean - chain[1] @ (chain[0] @ weighting.mean)
-        weights = np.asarray(graph.constant(node.inputs[1]), np.float32)
-        count, gates = weights.shape[:2]
-        first, second = balanced([chain[0], weights.reshape(count * gates, -1) @ chain[1]])
-        bias = np.array(graph.constant(node.input(3)) if node.input(3) else np.zeros((count, 2 * gates)), np.float32)
-        bias[:, :gates] += weights @ shift
-        inputs = [
-            graph.emit("MatMul", [cell.input, first.T.astype(cell.dtype)], f"{cell.name}/factor1"),
-            graph.store(f"{cell.name}.weight", second.reshape(count, gates, -1).astype(cell.dtype)),
-            node.inputs[2],
-            graph.store(f"{cell.name}.bias", bias.astype(cell.dtype)),
-        ]
-        graph.add(node.edited([*inputs, *node.inputs[4:]]))
+        weights, shape = cell.input_weights(graph), np.shape(graph.constant(node.inputs[1]))  # type: ignore[arg-type]
+        first, second = balanced([chain[0], weights @ chain[1]])
+        if cell.op == FUSED_ATTENTION:
+            place, second, bias = 2, second.T, weights @ shift
+        else:  # the bias holds the input's half, then the recurrent one
+            place, second = 3, second.reshape(*shape[:2], -1)
+            bias = np.pad((weights @ shift).reshape(shape[:2]), [(0, 0), (0, shape[1])])
+        inputs = [*node.inputs, *[""] * (place + 1 - len(node.inputs))]
+        bias = bias + (np.asarray(graph.constant(inputs[place])) if inputs[place] else 0)
+        inputs[0] = graph.emit("MatMul", [cell.input, first.T.astype(cell.dtype)], f"{cell.name}/factor1")
+        inputs[1] = graph.store(f"{cell.name}.weight", second.astype(cell.dtype))
+        inputs[place] = graph.store(f"{cell.name}.bias", bias.astype(cell.dtype))
+        graph.add(node.edited(inputs))
 
 
 class JointCell(Offer):

@@ -8,6 +8,7 @@ from hssvd_onnx.arrays import Shape
 from hssvd_onnx.graph.layers import Layer
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node, nested
+from hssvd_onnx.graph.sites import FUSED_ATTENTION
 from hssvd_onnx.graph.trace import Trace
 from hssvd_onnx.targets.base import Kind, Op
 
@@ -39,6 +40,10 @@ def census(graph: Graph, trace: Trace, layers: Sequence[Layer]) -> dict[Node, Op
 def _product(node: Node, trace: Trace, activation: str) -> Op | None:
     if node.op == "Scan":
         return _scanned(node, trace)
+    if node.op == FUSED_ATTENTION:  # its projections; the products between its heads aren't counted
+        rows = math.prod(trace.shapes[node.inputs[0]][:-1])
+        inputs, outputs = trace.shapes[node.inputs[1]]
+        return Op("linear", inputs, outputs, rows, rows)
     if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather"):
         return None
     x, weight = (trace.shapes[name] for name in node.inputs[:2])
