@@ -19,6 +19,7 @@ Step = tuple[Feed, Feed, Feed]
 """Inputs, the original's outputs, and the new ones."""
 BROKEN = 100.0
 """The drift of a sample whose output has changed shape, or is no longer finite."""
+_MASKED = -1e4
 _EXAMPLES, _EXAMPLE_BYTES = 64, 2**27
 
 
@@ -109,26 +110,43 @@ class Judge:
         """A random vector for each output, whose covariance is the Hessian of `loss`."""
         original = _comparable(feed, outputs)
         for measure in self.measures:
-            value, vector = original[measure.name], np.zeros_like(outputs[measure.name])
-            if value.dtype.kind == "f":
-                if value.size:
-                    noise = rng.standard_normal(value.shape, np.float32)
-                    real = real_tokens(feed, vector.shape)
-                    vector[... if real is None else real] = (
-                        measure.cotangent(original, noise) / np.sqrt(measure.limit)
-                    ).reshape(vector.shape if real is None else (-1, vector.shape[-1]))
-                yield measure.name, vector
+            output, value = outputs[measure.name], original[measure.name]
+            if not is_differentiable(output):
+                continue
+            vector, real = np.zeros_like(output), real_tokens(feed, output.shape)
+            if value.size:
+                result = measure.cotangent(original, rng.standard_normal(value.shape, np.float32)) / np.sqrt(
+                    measure.limit
+                )
+                vector[... if real is None else real] = result if real is None else result[0]
+            yield measure.name, vector
+
+
+def is_differentiable(output: object) -> bool:
+    return isinstance(output, np.ndarray) and output.dtype.kind == "f"
 
 
 def _comparable(feed: Feed, outputs: Feed) -> Feed:
-    """The tensors among the outputs, in float32 and without their padding tokens."""
+    """The outputs as tensors, in float32 and without their padding tokens."""
     result = {}
-    for name, value in outputs.items():
-        if isinstance(value, np.ndarray):
-            real = real_tokens(feed, value.shape)
-            value = value if real is None else value[real][None]
-            result[name] = value.astype(np.float32, copy=False) if value.dtype.kind == "f" else value
+    for name, output in outputs.items():
+        value = output if isinstance(output, np.ndarray) else _flattened(output)
+        if (real := real_tokens(feed, value.shape)) is not None:
+            value = value[real][None]
+        if value.dtype.kind == "f":
+            value = value.astype(np.float32, copy=False)
+            if value.min(initial=0) == -np.inf:  # a masked score
+                value = np.maximum(value, _MASKED)
+        result[name] = value
     return result
+
+
+def _flattened(output: object) -> Array:
+    """The values in a sequence, a map or an optional."""
+    if isinstance(output, list | dict):
+        parts = output.values() if isinstance(output, dict) else output
+        return np.concatenate([*map(_flattened, parts)] or [np.empty(0)])
+    return np.empty(0) if output is None else np.ravel(np.asarray(output))
 
 
 def _is_broken(original: Array, new: Array) -> bool:

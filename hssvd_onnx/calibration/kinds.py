@@ -18,7 +18,7 @@ _FEATURE_NAME = re.compile("embed|feat|hidden|pool|state|present|cache", re.IGNO
 
 
 def choose_measures(graph: Graph, examples: Sequence[Feed], kinds: Mapping[str, str]) -> list[Measure]:
-    """A measure for each output that is a tensor. `kinds` overrides the inference."""
+    """A measure for each output. `kinds` overrides the inference."""
     for name, kind in kinds.items():
         if name not in graph.outputs:
             raise UsageError(f"--output-kind names {name!r}, but the model's outputs are {graph.outputs}")

@@ -41,6 +41,8 @@ def without_padding(graph: Graph, session: Session, data: Dataset) -> Dataset:
     except ModelError:
         return data
     for name, value in cut.items():
+        if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+            return data
         whole = padded[name][tuple(map(slice, np.shape(value)))]
         if whole.shape != value.shape or not np.allclose(whole, value, 1e-3, 1e-3 * np.abs(value).max(initial=0)):
             return data

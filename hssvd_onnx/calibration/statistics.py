@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hssvd_onnx.arrays import Array, Feed, Shape
-from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.calibration.drift import Judge, is_differentiable
 from hssvd_onnx.calibration.gradients import Gradients
 from hssvd_onnx.calibration.padding import real_tokens
 from hssvd_onnx.errors import ModelError
@@ -132,7 +132,7 @@ def collect(
     reverse, only, failure = None, None, ""
     if judge:
         try:
-            reverse, only = _differentiate(graph, tensors, samples, forward, judge)
+            reverse, only = _differentiate(graph, tensors, samples, forward)
         except ModelError as error:
             failure = str(error)
     accumulators = [_Accumulator(layer, len(samples)) for layer in layers]
@@ -160,13 +160,15 @@ def _shapes(feed: Feed) -> Shape:
 
 
 def _differentiate(
-    graph: Graph, tensors: Sequence[str], samples: Sequence[Feed], forward: Session, judge: Judge
+    graph: Graph, tensors: Sequence[str], samples: Sequence[Feed], forward: Session
 ) -> tuple[Gradients, Shape | None]:
     """The reverse graph, and the one shape of sample that it takes, if it can't be made to take them all."""
 
     def build(indices: set[int]) -> Gradients:
         examples = [samples[index] | forward(samples[index]) for index in sorted(indices)]
-        seeded = [m.name for m in judge.measures if examples[0][m.name].dtype.kind == "f"]
+        seeded = [name for name in graph.outputs if is_differentiable(examples[0][name])]
+        if not seeded:
+            raise ModelError("no output is a tensor of floats")
         return Gradients(graph, tensors, seeded, examples)
 
     shapes = list(map(_shapes, samples))

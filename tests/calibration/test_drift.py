@@ -113,3 +113,19 @@ def test_padding_steers_nothing(length):
     result, report = optimize(original, data, size=0.35)
     assert report.outputs[0].drift < 1e-3
     assert verify(original, result, data).outputs == report.outputs
+
+
+@pytest.mark.parametrize(
+    ("output", "tail"),
+    [
+        ("seq(float[N, 64])", "SequenceConstruct(h, h)"),
+        ("int64[N, 1]", "ArgMax<axis=1>(h)"),
+        ("float[N, 64]", "Add(h, masked)"),
+    ],
+)
+def test_outputs_that_are_not_plain_floats_still_guard_the_model(output, tail):
+    text = f"(float[N, 32] x) => ({output} y) {{ h = MatMul(x, w) y = {tail} }}"
+    original, samples = model(text, w=(32, 64), masked=np.append(np.zeros(63), -np.inf)), feeds(60, x=(1, 32))
+    assert optimize(original, samples).report.layers[0].form == "whole"
+    (drift,) = optimize(original, samples, size=0.3).report.outputs
+    assert drift.drift > 10 * drift.limit
