@@ -16,6 +16,7 @@ from hssvd_onnx import budgets
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.calibration.data import load_data
 from hssvd_onnx.calibration.drift import Judge, OutputDrift
+from hssvd_onnx.calibration.kinds import is_decoded
 from hssvd_onnx.calibration.sources import Calibration, takes_images
 from hssvd_onnx.errors import BudgetError, DataError, UsageError, one_of
 from hssvd_onnx.files import atomic, check_outputs
@@ -127,7 +128,7 @@ def run(
     model = static_model(graph, scene.trace, board.channels_last)
     stored = {entry.key: entry.value for entry in graph.shell.metadata_props}
     text, dropped = custom_string(stored, options.meta)
-    decoded = [m.name for m in judge.measures if m.kind == "detections" and len(scene.trace.shapes[m.name]) == 3]
+    decoded = [name for name in graph.outputs if is_decoded(graph, name, scene.trace.shapes[name])]
     python, version = find_toolkit(options.rknn_python, options.toolkit_version, announce)
 
     progress("compiling and simulating", 0, 1)

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.arrays import Array, Feed, Shape
 from hssvd_onnx.calibration.detectors import BINS, Detections, Distances, box_layout, by_anchor
+from hssvd_onnx.calibration.images import channel_axis
 from hssvd_onnx.calibration.measures import Classes, Features, Labels, Measure, Scores, Values, are_probabilities
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.model import Graph
@@ -30,7 +31,7 @@ def choose_measures(graph: Graph, examples: Sequence[Feed], kinds: Mapping[str, 
 def _measure(graph: Graph, name: str, examples: Sequence[Feed], given: str | None) -> Measure:
     values = [example[name] for example in examples]
     first, source = values[0], _source(graph, name)
-    axis = 1 if (first.ndim > 3 and first.shape[1] <= first.shape[-1]) or _is_convolution(source, first) else -1
+    axis = _channel_axis(graph, name, first.shape)
     sums = [a for a in (-1, 1, 0) if first.ndim > max(a, 0) and np.allclose(first.sum(a), 1, atol=1e-2)]
     scores = _paired_scores(name, examples[0])
     kind = given or _infer(graph, name, values, axis, bool(sums), bool(scores))
@@ -62,8 +63,8 @@ def _infer(graph: Graph, name: str, values: Sequence[Array], axis: int, sums: bo
         # Class scores are near zero in the background, where a YOLOv5 head's box offsets are near a half.
         boxes = first.ndim == 4 and box_layout(first) and np.median(by_anchor(first, 1)[..., :4]) > 0.2
         return "detections" if boxes and np.median(by_anchor(first, 1)[..., 4]) < 0.05 else "scores"
-    if first.ndim == 3 and op == "Concat" and all(map(box_layout, values)) and _follows_sigmoid(graph, name):
-        return "detections"
+    if is_decoded(graph, name, first.shape):  # with masks or keypoints too, each column is held to its own scale
+        return "detections" if all(map(box_layout, values)) else "values"
     if paired:
         return "distances"
     width = first.shape[axis] if first.ndim else 1
@@ -85,8 +86,19 @@ def _source(graph: Graph, name: str) -> Node | None:
     return node
 
 
-def _is_convolution(source: Node | None, value: Array) -> bool:
-    return source is not None and source.op == "Conv" and value.ndim > 2 and value.shape[1] <= 4 * BINS
+def is_decoded(graph: Graph, name: str, shape: Shape) -> bool:
+    """Whether an output joins probabilities to other things, as a detector's does."""
+    source = _source(graph, name)
+    return len(shape) == 3 and source is not None and source.op == "Concat" and _follows_sigmoid(graph, name)
+
+
+def _channel_axis(graph: Graph, name: str, shape: Shape) -> int:
+    if len(shape) > 3:
+        return -1 if shape[1] == shape[2] != shape[-1] or channel_axis(shape) == 3 else 1
+    if is_decoded(graph, name, shape):
+        return 1 if shape[1] < shape[2] else -1
+    node = graph.producers.get(name)
+    return 1 if node and node.op in ("Conv", "ConvTranspose") else -1
 
 
 def _follows_sigmoid(graph: Graph, name: str) -> bool:

@@ -37,20 +37,15 @@ def _is_separable(graph: Graph, paths: Sequence[Path]) -> bool:
     """Whether the paths take each channel once, each a slab of every tensor on the way, and are its only readers."""
     taken = np.sort(np.concatenate([np.unique(path.end) for path in paths]))
     nodes = {node for path in paths for node in path.nodes}
-    return (
-        np.array_equal(taken, np.arange(paths[0].layer.outputs))
-        and all(
-            len(varying(np.isin(channels, path.end))) == 1
-            and name not in graph.outputs
-            and all(node in nodes or node.op == "Shape" for node in graph.readers(name))
-            and np.isin(channels, path.end).sum() == path.end.size
-            for path in paths
-            for name, channels in list(path.channels.items())[:-1]
-        )
-        and all(
-            path.nodes[-1].op != "Gather" or path.end.ndim < list(path.channels.values())[-2].ndim for path in paths
-        )
-    )
+    for path in paths:
+        for name, channels in list(path.channels.items())[:-1]:
+            mine = np.isin(channels, path.end)
+            private = name not in graph.outputs and all(x in nodes or x.op == "Shape" for x in graph.readers(name))
+            if not private or len(varying(mine)) != 1 or mine.sum() != path.end.size:
+                return False
+        if path.nodes[-1].op == "Gather" and path.end.ndim == channels.ndim:  # a list of indices may reorder
+            return False
+    return np.array_equal(taken, np.arange(paths[0].layer.outputs))
 
 
 def _separate(graph: Graph, trace: Trace, path: Path, role: str) -> None:

@@ -129,3 +129,16 @@ def test_outputs_that_are_not_plain_floats_still_guard_the_model(output, tail):
     assert optimize(original, samples).report.layers[0].form == "whole"
     (drift,) = optimize(original, samples, size=0.3).report.outputs
     assert drift.drift > 10 * drift.limit
+
+
+def test_scores_beside_keypoints_are_not_hidden_by_their_scale():
+    original = model(
+        """(float[1, 8, 200] x) => (float[1, 24, 200] y) {
+            boxes = Conv(x, u) logits = Conv(x, v) scores = Sigmoid(logits) points = Conv(x, w)
+            y = Concat<axis=1>(boxes, scores, points) }""",
+        **{"u": np.full((4, 8, 1), 100.0), "v": (1, 8, 1), "w": np.full((19, 8, 1), 100.0)},
+    )
+    samples = feeds(10, x=(1, 8, 200))
+    judge, kept = judge_of(original, samples), np.float32(np.arange(24) != 4)[:, None]
+    (drift,) = judge.measure(lambda feed: {"y": judge.session(feed)["y"] * kept}, samples)
+    assert drift.drift > 10 * drift.limit
