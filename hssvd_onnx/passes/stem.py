@@ -62,9 +62,9 @@ def _ways(taps: int, stride: int, before: int, after: int) -> Iterator[tuple[_Ax
     """The ways to share one axis between the two convolutions."""
     yield (1, 1, 1, 0, 0), (taps, stride, 1, before, after)
     yield (taps, stride, 1, before, after), (1, 1, 1, 0, 0)
-    if 1 < stride < taps:
-        blocks = -(-taps // stride)
-        yield (stride, stride, 1, before, after + blocks * stride - taps), (blocks, 1, 1, 0, 0)
+    for block in range(max(stride, 2), taps, stride):
+        blocks = -(-taps // block)
+        yield (block, stride, 1, before, after + blocks * block - taps), (blocks, 1, block // stride, 0, 0)
 
 
 def _split(scene: Scene, layer: Layer, first: Window, second: Window) -> None:
