@@ -69,7 +69,7 @@ class CellWriter:
 
     def __init__(self, graph: Graph, node: Node, dtype: np.dtype[np.generic], steps: int | None) -> None:
         self.graph, self.node, self.dtype, self.steps = graph, node, dtype, steps
-        self.hidden = int(np.shape(graph.constant(node.inputs[2]))[2])  # type: ignore[arg-type]
+        self.hidden = np.asarray(graph.constant(node.inputs[2])).shape[2]
         self.batch_first = bool(node.attributes.get("layout"))
 
     def write(self, factorized: Sequence[tuple[Direction, Array, Array]]) -> None:

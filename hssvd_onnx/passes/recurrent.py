@@ -37,7 +37,7 @@ class InputWeights(Offer):
         if survey.statistics.no_gradients:  # then every gate counts alike
             weights = cell.input_weights(survey.graph)
             self._weighting = replace(self._weighting, metric=damped(weights.T @ weights, 0.01))
-        self._split = Forms(cell.weight, self._weighting).matrix()
+        self._cell, self._split = cell, Forms(cell.weight, self._weighting).matrix()
         self._rows = cell.positions(survey.trace.shapes[cell.input])
         self.ranks = survey.steps(cell.inputs)[:, None]
         self.drift = self._split.errors[self.ranks[:, 0]]
@@ -50,7 +50,7 @@ class InputWeights(Offer):
         ]
 
     def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
-        graph, (cell,), rank = draft.graph, self.layers, self.ranks[option, 0]
+        graph, cell, rank = draft.graph, self._cell, self.ranks[option, 0]
         node, weighting = cell.nodes[0], self._weighting
 
         def project(weight: Array, weighting: Weighting) -> Chain:
@@ -61,7 +61,7 @@ class InputWeights(Offer):
         else:
             chain = self._split.chain(rank)
             shift = weighting.mean - chain[1] @ (chain[0] @ weighting.mean)
-        weights, shape = cell.input_weights(graph), np.shape(graph.constant(node.inputs[1]))  # type: ignore[arg-type]
+        weights, shape = cell.input_weights(graph), np.asarray(graph.constant(node.inputs[1])).shape
         first, second = balanced([chain[0], weights @ chain[1]])
         if cell.op == FUSED_ATTENTION:
             place, second, bias = 2, second.T, weights @ shift
