@@ -33,7 +33,7 @@ from hssvd_onnx.targets.timing import TimedCpu, time_sessions
 _GRADIENT_SAMPLES = 128, 512
 _PROBE_MACS = 3e10
 """Each probe runs on as many samples as this buys, within the bounds below."""
-_PROBE_SAMPLES = 12, 96
+_PROBE_SAMPLES = 16, 96
 _CORRECTIONS = 6
 _CLOSE_ENOUGH = 0.75
 """A search for the drift limit ends at a model that uses this much of it."""

@@ -26,6 +26,7 @@ class Prober:
     def __init__(self, survey: Survey, curves: Sequence[Curve], judge: Judge, samples: Sequence[Feed]) -> None:
         self._survey, self._judge, self._samples = survey, judge, list(samples)
         self._predicted = {curve: curve.drift for curve in curves if curve.drift.any()}
+        self._trials: list[tuple[Curve, float, Array]] = []
         self._points: dict[Curve, list[tuple[float, float]]] = {}
         """The logarithms of predicted and measured drift."""
         self._place = {layer.name: place for place, layer in enumerate(survey.sites)}
@@ -44,9 +45,11 @@ class Prober:
             draft = Draft.of(self._survey.graph, self._survey.sites)
             curve.build(draft, option, None)
             outputs = tape.run(draft.graph, draft.graph.outputs)
-            losses = list(map(self._judge.loss, self._samples, self._originals, outputs))
-            point = np.log(np.maximum([self._predicted[curve][option], np.mean(losses)], _FLOOR))
-            self._points.setdefault(curve, []).append((point[0], point[1]))
+            losses = np.maximum(list(map(self._judge.loss, self._samples, self._originals, outputs)), _FLOOR)
+            self._trials.append((curve, float(np.log(self._predicted[curve][option])), losses))
+        self._points = {}
+        for (curve, level, _), loss in zip(self._trials, _pooled([trial[2] for trial in self._trials]), strict=True):
+            self._points.setdefault(curve, []).append((level, float(np.log(loss))))
         for curve, predicted in self._predicted.items():
             curve.drift = predicted * np.exp(self._correction(curve, np.log(np.maximum(predicted, _FLOOR))))
 
@@ -76,3 +79,16 @@ class Prober:
             )
 
         return self._correction(min(self._points, key=distance), levels)
+
+
+def _pooled(losses: Sequence[Array]) -> list[float]:
+    """Each probe's mean loss, with every sample counted relative to how sensitive it is across all probes.
+
+    A plain mean would rest on the two or three samples that the model is unsure of.
+    """
+    if not losses:
+        return []
+    table = np.array(losses)
+    sensitivity = (table / table.mean(1, keepdims=True)).mean(0)
+    weights = 1 / (sensitivity + 0.1)
+    return list(table @ weights / (sensitivity @ weights))

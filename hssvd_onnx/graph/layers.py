@@ -206,6 +206,8 @@ def _match(graph: Graph, node: Node, name: str) -> Layer | str | None:
 
     nodes, window, addend = (node,), Window(), ""
     bias = graph.constant(node.input(2)) if node.input(2) else None
+    if bias is not None and not np.isfinite(bias).all():
+        return "its bias is not finite"
     if node.op == "Conv":
         if node.input(2) and bias is None:
             return "its bias is computed at run time"
@@ -247,4 +249,6 @@ def _with_bias_add(graph: Graph, layer: Layer) -> Layer:
     if value is None or value.shape not in (per_channel, *([(1, *per_channel)] if layer.op != "MatMul" else [])):
         return layer
     bias = np.asarray(value, np.float32).ravel()
+    if not np.isfinite(bias).all():  # a mask, which no fit could aim at
+        return layer
     return replace(layer, nodes=(*layer.nodes, add), bias=bias if layer.bias is None else layer.bias + bias)
