@@ -79,6 +79,9 @@ def run(source: ModelSource, calibration: Calibration, options: Options, progres
         scene = exact.apply(scene, [remove_dead_channels, hoist_token_selection, split_low_rank])
         if target.name != "cpu" and (not budget or budget[0] == "latency"):  # these trade MACs for an NPU's time
             scene = exact.apply(scene, [pair_columns, rearrange_thin_convolutions])
+    # The fold adds parameters, and whether it pays depends on the true lengths of the sequences.
+    folds = [fold_query_key] if data and not method.published and options.size is None else []
+    scene = exact.apply(scene, folds)
     outcome, compressor = Outcome(scene.graph, None), None
     if lossy and not _is_met(options, original, scene):
         whole, before = scene, dict(exact.done)
@@ -93,8 +96,8 @@ def run(source: ModelSource, calibration: Calibration, options: Options, progres
         if outcome.plan is None:
             scene, outcome, exact.done = whole, Outcome(whole.graph, None), before
     final = scene.of(outcome.graph) if outcome.plan else scene
-    if outcome.plan and not method.published and not (budget and budget[0] == "size"):
-        final = replace(exact, original=Session(final.graph)).apply(final, [fold_query_key])
+    if outcome.plan and folds:
+        final = replace(exact, original=Session(final.graph)).apply(final, folds)
 
     progress("verifying", 0, 1)
     result, new, drifts, saved = _stored(final.graph, options, judge, data, checks, exact.notes)

@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import SAMPLES, accuracy, assert_same, feeds, mlp, ops, run
+from graphs import SAMPLES, accuracy, assert_same, decaying, feeds, mlp, model, ops, run
 from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
 
 from hssvd_onnx import BudgetError, DataError, UsageError, optimize, passes, verify
@@ -134,3 +134,12 @@ def test_float16_models_stay_float16():
 def test_what_cannot_be_done_is_a_typed_error(count, options, kind, message):
     with pytest.raises(kind, match=message):
         optimize(mlp(), feeds(count, x=(1, 64)) or None, **options)
+
+
+@pytest.mark.parametrize("method", ["auto", "svd"])
+def test_a_vocabulary_needs_no_square_matrix(method):
+    weight = decaying(np.random.default_rng(0), 32, 100_000)
+    original = model("(float[N, 32] x) => (float[N, 100000] logits) { logits = MatMul(x, w) }", w=300 * weight)
+    report = optimize(original, feeds(60, x=(1, 32)), size=0.5, method=method).report
+    assert report.layers[0].form == "matrix"
+    assert report.outputs[0].drift < 0.01

@@ -77,7 +77,7 @@ class _Accumulator:
         self.quota = -(-int(np.clip(8 * max(layer.strip, layer.outputs), *_ROWS)) // samples)
         self.moments = [Moments(layer.window.kernel) for _ in range(layer.groups)]
         width = layer.outputs // layer.groups
-        self.metrics = np.zeros((layer.groups, width, width), np.float32)
+        self.metrics = np.zeros((layer.groups, width, 1 if layer.is_wide else width), np.float32)
         self.importance: list[Array] = []
         self._pending: list[_Rows] = []
 
@@ -100,7 +100,7 @@ class _Accumulator:
     def add(self, importance: Array, rows: _Rows) -> None:
         self.importance.append(importance)
         self._pending.append(rows)
-        if sum(len(rows.weights) for rows in self._pending) >= _FLUSH_ROWS:
+        if self.layer.is_wide or sum(len(rows.weights) for rows in self._pending) >= _FLUSH_ROWS:
             self.flush()
 
     def flush(self) -> None:
@@ -112,7 +112,8 @@ class _Accumulator:
         outputs, gradients = (np.split(part, layer.groups, 1) for part in (rows.outputs, rows.gradients))
         for group, moments in enumerate(self.moments):
             moments.add(patches[group], rows.weights, outputs[group])
-            self.metrics[group] += gradients[group].T @ gradients[group]
+            part = gradients[group]
+            self.metrics[group] += np.square(part).sum(0)[:, None] if layer.is_wide else part.T @ part
 
     def finish(self) -> LayerStatistics:
         self.flush()

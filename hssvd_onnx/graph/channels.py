@@ -50,7 +50,7 @@ class Hidden:
 
 def find_hidden(graph: Graph, trace: Trace, layers: Sequence[Layer], frozen: Sequence[Layer] = ()) -> Iterator[Hidden]:
     """`frozen` depthwise layers may not be changed, so nothing passes through them."""
-    plain = [layer for layer in layers if layer.groups == 1 and not layer.shared]
+    plain = [layer for layer in layers if layer.groups == 1 and not (layer.shared or layer.is_wide)]
     writing = {layer.output: layer for layer in plain if not layer.addend}
     reading = {layer.nodes[0]: layer for layer in plain if not layer.transposed}
     barred = {layer.nodes[0] for layer in frozen}

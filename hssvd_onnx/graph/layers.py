@@ -13,6 +13,7 @@ from hssvd_onnx.graph.activations import Tail, find_tail
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node, nested
 from hssvd_onnx.graph.window import Window
+from hssvd_onnx.linalg.moments import WIDEST
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 _QUANTIZED = "it is quantized"
@@ -78,6 +79,11 @@ class Layer:
     def strip(self) -> int:
         """The width of the covariance that is kept for it: one group's channels, along the kernel's first axis."""
         return self.inputs // self.groups * (self.window.kernel or (1,))[0]
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has too many outputs for a full metric. It can then be factorized, but only alone."""
+        return self.outputs // self.groups > WIDEST
 
     @property
     def transposed(self) -> bool:
@@ -235,6 +241,8 @@ def _match(graph: Graph, node: Node, name: str) -> Layer | str | None:
         Tail(),
         addend,
     )
+    if layer.strip > WIDEST or (layer.is_wide and window.taps > 1):
+        return f"it is over {WIDEST} values wide"
     layer = _with_bias_add(graph, layer)
     return replace(layer, tail=find_tail(graph, layer.output))
 

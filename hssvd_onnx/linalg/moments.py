@@ -12,6 +12,8 @@ import numpy as np
 
 from hssvd_onnx.arrays import Array, Shape
 
+WIDEST = 12288
+"""The side of the largest square matrix that is kept: 600 MB."""
 _DAMPING = 0.1
 """For metrics, which rest on one random cotangent a sample, and for the rough model of how taps correlate."""
 
@@ -21,6 +23,7 @@ class Weighting:
     """The error of `W′` is `½ tr(metric · (W − W′) · (across ⊗ strip) · (W − W′)ᵀ)`."""
 
     metric: Array
+    """For more outputs than `WIDEST`, as in a vocabulary, only its diagonal, as a column."""
     strip: Array
     across: Array
     first: int
@@ -34,9 +37,7 @@ class Weighting:
         """The Frobenius norm."""
         first = (kernel or (1,))[0]
         across = math.prod(kernel) // first
-        metric, strip, spread = (
-            np.eye(n, dtype=weight.dtype) for n in (len(weight), weight.shape[1] // across, across)
-        )
+        metric, strip, spread = (_identity(n, weight.dtype) for n in (len(weight), weight.shape[1] // across, across))
         return cls(metric, strip, spread, first, np.zeros(weight.shape[1], weight.dtype))
 
     @property
@@ -51,6 +52,10 @@ class Weighting:
         width = len(self.strip) // self.first
         along = np.einsum("aibi->ab", self.strip.reshape(self.first, width, self.first, width))
         return np.kron(self.across, _correlation(along))
+
+
+def _identity(size: int, dtype: np.dtype[np.generic]) -> Array:
+    return np.eye(size, dtype=dtype) if size <= WIDEST else np.ones((size, 1), dtype)
 
 
 def by_group(patches: Array, taps: int, groups: int) -> list[Array]:
@@ -135,6 +140,9 @@ class Moments:
         middle = shift.reshape(self.across, -1)[self.across // 2]
         strip = damped(strip - np.outer(middle, middle), scarcity(len(strip), self.rows))
         response = self._outputs.weighting(metric).strip if self._outputs else None
-        metric = damped(metric, _DAMPING) if metric.trace() > 0 else np.eye(len(metric), dtype=np.float32)
+        if not metric.any():
+            metric = _identity(len(metric), metric.dtype)
+        else:
+            metric = damped(metric, _DAMPING) if len(metric) <= WIDEST else metric + _DAMPING * metric.mean()
         mean = shift if self._origin is None else self._origin + shift
         return Weighting(metric, strip, self.correlation, self.first, mean, response)

@@ -52,10 +52,11 @@ def principal(covariance: Array, metric: Array) -> Basis:
 
 
 def kron_apply(factors: Sequence[Array], matrix: Array) -> Array:
-    """`(F₁ ⊗ F₂ ⊗ …) · matrix`, without forming the product."""
+    """`(F₁ ⊗ F₂ ⊗ …) · matrix`, without forming the product. A column stands for a diagonal."""
     result, done = matrix, 1
     for factor in factors:
-        result = factor @ result.reshape(done, len(factor), -1) if len(factor) > 1 else factor.item() * result
+        result = result.reshape(done, len(factor), -1)
+        result = factor @ result if factor.shape[1] > 1 else factor * result
         done *= len(factor)
     return result.reshape(matrix.shape)
 

@@ -33,8 +33,10 @@ class LowRankTable(Offer):
         seen = np.mean([w.strip + np.outer(w.mean, w.mean) for w in weightings], 0)
         every = self._values.T @ self._values / len(self._values)
         metric = np.sum([w.metric for w in weightings], 0)
-        for weighting in map(survey.weighting, heads):  # a row's error meets the head's input
-            metric += (weighting.strip + np.outer(weighting.mean, weighting.mean)) * weighting.metric.trace()
+        for head, weighting in zip(heads, map(survey.weighting, heads), strict=True):
+            # A row's error meets the head's input.
+            power = weighting.metric.sum() if head.is_wide else weighting.metric.trace()
+            metric += (weighting.strip + np.outer(weighting.mean, weighting.mean)) * power
         widths = survey.steps(len(every))
         # Calibration sees a small part of a vocabulary, so it may tilt the fit only as far as the rest can bear.
         for share in (0.5, 0.25, 0.1, 0):

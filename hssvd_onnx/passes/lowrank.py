@@ -185,7 +185,7 @@ def siblings(layers: Sequence[Layer]) -> list[list[Layer]]:
     """Sets of pointwise layers that read one tensor in the same way."""
     sets = defaultdict(list)
     for layer in layers:
-        if layer.window.taps == layer.groups == 1 and not (layer.addend or layer.shared):
+        if layer.window.taps == layer.groups == 1 and not (layer.addend or layer.shared or layer.is_wide):
             sets[layer.input, layer.op, layer.window, layer.transposed].append(layer)
     return [members for members in sets.values() if len(members) > 1]
 

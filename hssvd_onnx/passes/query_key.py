@@ -1,4 +1,4 @@
-"""`(z Bq)(z Bk)ᵀ = (z · Bq Bkᵀ) zᵀ` in each head: keys of rank below the head size need no second factor.
+"""`(z Bq)(z Bk)ᵀ = (z · Bq Bkᵀ) zᵀ` in each head: cheaper for keys of low rank, or far more keys than queries.
 
 The keys' bias adds the same to all of a query's scores, which the softmax ignores.
 """

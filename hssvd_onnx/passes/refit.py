@@ -86,7 +86,9 @@ class Refit:
         """Early layers have large activations and need few samples; late ones the reverse. So samples join as we go."""
         ops = [self.survey.op(layer) for layer in self.survey.sites]
         held = [8 * (op.inputs * op.input_positions + 2 * op.outputs * op.positions) for op in ops]
-        room = _MEMORY // np.maximum.accumulate(held[::-1])[::-1]
+        # A vocabulary's logits would crowd out the samples of every layer before them, so only they go with fewer.
+        usual = np.where([layer.is_wide for layer in self.survey.sites], 1, held)
+        room = _MEMORY // np.maximum(np.maximum.accumulate(usual[::-1])[::-1], held)
         spread = [_rows(layer) * _SPREAD // op.positions for layer, op in zip(self.survey.sites, ops, strict=True)]
         counts = np.maximum(np.minimum(np.maximum.accumulate(np.maximum(spread, _LEAST_SAMPLES)), room), 8)
         # Joining costs a run from the start, so counts move in steps.
@@ -95,7 +97,7 @@ class Refit:
 
 
 def _rows(layer: Layer) -> int:
-    width = layer.inputs * layer.window.taps
+    width = layer.outputs if layer.is_wide else layer.inputs * layer.window.taps
     return min(
         int(np.clip(_ROWS_PER_COLUMN * layer.strip, *_ROWS)),
         _MEMORY // 16 // width,
