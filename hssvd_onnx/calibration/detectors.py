@@ -14,8 +14,8 @@ from hssvd_onnx.calibration.measures import (
     bernoulli_curvature,
     bernoulli_divergence,
 )
+from hssvd_onnx.graph.heads import BINS
 
-BINS = 16
 _CONFIDENT = 0.25
 _BOX = 5.0  # a box moved by a tenth of its size, along one axis, costs as much as a score moved from 0.5 to 0.65
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.errors import DataError, UsageError, one_line
+from hssvd_onnx.errors import DataError, UsageError, one_line, one_of
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 RESIZES = ("crop", "stretch", "letterbox")
@@ -28,10 +28,10 @@ class Preprocessing:
 
     def resolved(self) -> "Preprocessing":
         """With the preset's values wherever none was given."""
-        if self.preset not in (None, *_PRESETS):
-            raise UsageError(f"--preset is one of {', '.join(_PRESETS)}, not {self.preset!r}")
-        if self.resize not in (None, *RESIZES):
-            raise UsageError(f"--resize is one of {', '.join(RESIZES)}, not {self.resize!r}")
+        if self.preset is not None:
+            one_of("--preset", self.preset, _PRESETS)
+        if self.resize is not None:
+            one_of("--resize", self.resize, RESIZES)
         if not np.isfinite([*(self.mean or ()), *(self.std or ())]).all() or min(self.std or (1,)) <= 0:
             raise UsageError("--mean must be finite, and --std finite and positive")
         preset = _PRESETS.get(self.preset or "", Preprocessing(resize="stretch"))

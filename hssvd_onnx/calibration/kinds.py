@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from hssvd_onnx.arrays import Array, Feed, Shape
-from hssvd_onnx.calibration.detectors import BINS, Detections, Distances, box_layout, by_anchor
+from hssvd_onnx.calibration.detectors import Detections, Distances, box_layout, by_anchor
 from hssvd_onnx.calibration.images import channel_axis
 from hssvd_onnx.calibration.measures import Classes, Features, Labels, Measure, Scores, Values, are_probabilities
-from hssvd_onnx.errors import UsageError
+from hssvd_onnx.errors import UsageError, one_of
+from hssvd_onnx.graph.heads import BINS
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node
 
@@ -23,8 +24,7 @@ def choose_measures(graph: Graph, examples: Sequence[Feed], kinds: Mapping[str, 
     for name, kind in kinds.items():
         if name not in graph.outputs:
             raise UsageError(f"--output-kind names {name!r}, but the model's outputs are {graph.outputs}")
-        if kind not in KINDS:
-            raise UsageError(f"an output's kind is one of {', '.join(KINDS)}, not {kind!r}")
+        one_of("an output's kind", kind, KINDS)
     return [_measure(graph, name, examples, kinds.get(name)) for name in examples[0]]
 
 

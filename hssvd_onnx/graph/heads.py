@@ -12,7 +12,8 @@ from hssvd_onnx.graph.layers import Layer, find_layers
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.trace import inferred_shapes, made_up_feed, trace
 
-_BINS = 16
+BINS = 16
+"""YOLOv8 gives each side of a box as a distribution over this many distances."""
 
 
 def cut(graph: Graph, outputs: Sequence[str], head: str, input_shapes: Mapping[str, Shape]) -> Graph:
@@ -39,7 +40,7 @@ def cut(graph: Graph, outputs: Sequence[str], head: str, input_shapes: Mapping[s
 
 def last_layers(graph: Graph) -> list[Layer]:
     """The layers after which there is only decoding. YOLOv8 decodes its distances with a fixed convolution."""
-    layers = [layer for layer in find_layers(graph)[0] if not np.array_equal(layer.weight, [range(_BINS)])]
+    layers = [layer for layer in find_layers(graph)[0] if not np.array_equal(layer.weight, [range(BINS)])]
     inner = set(graph.upstream(layer.input for layer in layers))
     return [layer for layer in layers if layer.nodes[0] not in inner]
 
@@ -48,9 +49,9 @@ def _raw_head(graph: Graph, shapes: Mapping[str, Shape]) -> list[str]:
     scales: dict[Shape, list[Layer]] = {}
     for layer in last_layers(graph):
         scales.setdefault(shapes[layer.output][2:], []).append(layer)
-    ordered = [sorted(scales[grid], key=lambda x: x.outputs != 4 * _BINS) for grid in sorted(scales, reverse=True)]
+    ordered = [sorted(scales[grid], key=lambda x: x.outputs != 4 * BINS) for grid in sorted(scales, reverse=True)]
     is_v5 = all(len(pair) == 1 and pair[0].outputs % 3 == 0 and pair[0].outputs >= 18 for pair in ordered)
-    is_v8 = all(len(pair) == 2 and pair[0].outputs == 4 * _BINS for pair in ordered)
+    is_v8 = all(len(pair) == 2 and pair[0].outputs == 4 * BINS for pair in ordered)
     if len(scales) < 2 or any(len(grid) != 2 for grid in scales) or not (is_v5 or is_v8):
         raise UsageError("--head raw found no YOLOv5, v8 or 11 detection head: name the tensors with --outputs")
     outputs = []
