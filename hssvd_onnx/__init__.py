@@ -8,9 +8,12 @@ from hssvd_onnx.errors import BudgetError, DataError, HssvdError, ModelError, To
 if TYPE_CHECKING:
     from hssvd_onnx.calibration.images import Preprocessing
     from hssvd_onnx.exporting import export
+    from hssvd_onnx.finetuning import finetune
     from hssvd_onnx.inspection import inspect
+    from hssvd_onnx.page import to_html
     from hssvd_onnx.pipeline import optimize
     from hssvd_onnx.report import Report, to_json
+    from hssvd_onnx.sweeping import sweep
     from hssvd_onnx.verification import verify
 
 __all__ = [
@@ -23,8 +26,11 @@ __all__ = [
     "ToolkitError",
     "UsageError",
     "export",
+    "finetune",
     "inspect",
     "optimize",
+    "sweep",
+    "to_html",
     "to_json",
     "verify",
 ]
@@ -32,8 +38,11 @@ _HOMES = {
     "Preprocessing": "calibration.images",
     "Report": "report",
     "export": "exporting",
+    "finetune": "finetuning",
     "inspect": "inspection",
     "optimize": "pipeline",
+    "sweep": "sweeping",
+    "to_html": "page",
     "to_json": "report",
     "verify": "verification",
 }

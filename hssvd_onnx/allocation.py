@@ -11,6 +11,7 @@ from hssvd_onnx.targets.base import Op
 
 Cost = Callable[[Op], Count]
 Choice = tuple[Curve, int]
+_WASTE = 0.005
 _ALL = -1  # in place of a narrowing's option: every one of them, along a new first axis
 
 
@@ -40,11 +41,12 @@ class Plan:
 class _Slot:
     """The offers that claim the same layers, as one list of options. A single layer's first one leaves it whole."""
 
-    def __init__(self, offers: list[Offer], narrowings: Sequence[Narrowing], economy: Economy) -> None:
+    def __init__(self, offers: list[Offer], narrowings: Mapping[str, list[Narrowing]], economy: Economy) -> None:
         self.offers, self.economy = offers, economy
         self.options: list[Choice] = [(offer, option) for offer in offers for option in range(len(offer.drift))]
-        self.narrowings = [n for n in narrowings if set(n.names) & set(offers[0].names)]
+        self.narrowings = list(dict.fromkeys(n for name in offers[0].names for n in narrowings.get(name, ())))
         self.wholes = offers[:1]
+        self._rigid = np.concatenate([np.full(len(offer.drift), offer.rigid) for offer in offers])
         self._tables: dict[tuple[int, ...], tuple[Array, Array]] = {}
         self.refresh()
 
@@ -74,9 +76,12 @@ class _Slot:
 
             price = total(self.economy.price)
             if time := self.economy.time:
-                price[total(time) > sum(time(op) for whole in self.wholes for op in whole.ops(ends)) * (1 + 1e-9)] = (
-                    np.inf
-                )
+                allowed = sum(time(op) for whole in self.wholes for op in whole.ops(ends))
+                price[total(time) > allowed * (1 + 1e-9)] = np.inf
+            narrowed = sum(x.inputs + x.outputs - sum(sizes[x.name]) for x in self.offers[0].layers) > np.zeros(
+                (rows, 1)
+            )
+            price[narrowed & self._rigid] = np.inf
             self._tables[key] = price, total(self.economy.cost)
         return self._tables[key]
 
@@ -114,7 +119,11 @@ class Allocator:
         claims: dict[tuple[str, ...], list[Offer]] = {}
         for offer in (curve for curve in curves if isinstance(curve, Offer)):
             claims.setdefault(offer.names, []).append(offer)
-        self._slots = {names: _Slot(offers, self._narrowings, economy) for names, offers in claims.items()}
+        by_layer: dict[str, list[Narrowing]] = {}
+        for narrowing in self._narrowings:
+            for name in narrowing.names:
+                by_layer.setdefault(name, []).append(narrowing)
+        self._slots = {names: _Slot(offers, by_layer, economy) for names, offers in claims.items()}
         joint = {name: names for names in claims if len(names) > 1 for name in names}
         self._clusters = []
         for names, slot in self._slots.items():
@@ -124,9 +133,10 @@ class Allocator:
                 self._clusters.append(_Cluster(singles, slot))
             elif names[0] not in joint:
                 self._clusters.append(_Cluster([slot], None))
-        self._touched = {
-            n: [c for c in self._clusters if any(n in slot.narrowings for slot in c.singles)] for n in self._narrowings
-        }
+        self._touched: dict[Narrowing, list[_Cluster]] = {narrowing: [] for narrowing in self._narrowings}
+        for cluster in self._clusters:
+            for narrowing in {narrowing for slot in cluster.singles for narrowing in slot.narrowings}:
+                self._touched[narrowing].append(cluster)
         self._between = {
             n: [sum(map(cost, n.ops(n.ranks[:, 0]))) + np.zeros(len(n.ranks)) for cost in (economy.price, economy.cost)]
             for n in self._narrowings
@@ -137,6 +147,7 @@ class Allocator:
             sum(table[part][0, 0] for table in tables) + sum(costs[part][-1] for costs in self._between.values())
             for part in (0, 1)
         )
+        self._rates = np.array([1e-12, 1e12]) / max(self._price, 1e-9)
 
     def saving(self, amount: float) -> Plan:
         """The least drift that saves this much; failing that, the plan that saves most."""
@@ -159,11 +170,24 @@ class Allocator:
                 cost, choices = cluster.best(widths, lower)[1:]
                 if (extra := cost[0] - picks[cluster][0][0]) <= slack:
                     picks[cluster], slack = (cost, choices), slack - extra
+        # With few layers, the options that a rate can reach may be far apart. Those between them still beat waste.
+        for cluster in (cluster for cluster in self._clusters if not cluster.joint and slack > _WASTE * self._cost):
+            (slot,), spent = cluster.singles, picks[cluster][0][0]
+            price, cost = (table[0] for table in slot.table(widths))
+            best = int(np.where(np.isfinite(price) & (cost <= spent + slack), slot.drift, np.inf).argmin())
+            picks[cluster], slack = (cost[[best]], [slot.options[best]]), slack - (cost[best] - spent)
         return self._plan(widths, picks, rate)
+
+    def most_saved(self) -> float:
+        return self._at(self._rates[1]).saved
 
     def within(self, drift: float) -> Plan:
         """The cheapest plan whose predicted drift is at most this."""
         return self._at(self._bisect(lambda plan: plan.drift > drift)[0])
+
+    def frontier(self, plan: Plan) -> list[Plan]:
+        """Plans on both sides of this one."""
+        return [self._at(plan.rate * factor) for factor in np.geomspace(1 / 64, 64, 13)]
 
     def contenders(self, plan: Plan) -> Iterator[Choice]:
         """For each form, the option that changes something and is nearest to being chosen, if it is near at all."""
@@ -185,7 +209,7 @@ class Allocator:
 
     def _bisect(self, enough: Callable[[Plan], bool]) -> tuple[float, float]:
         """The rates just below and just above the point where `enough` turns true."""
-        low, high = np.log([1e-12, 1e12]) - np.log(max(self._price, 1e-9))
+        low, high = np.log(self._rates)
         for _ in range(16):
             middle = (low + high) / 2
             low, high = (low, middle) if enough(self._at(np.exp(middle))) else (middle, high)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -11,3 +12,8 @@ Feed = dict[str, Array]
 
 Count = Any
 """An integer, or an array of them that broadcasts, so that many candidates are priced at once."""
+
+
+def is_float(output: object) -> bool:
+    """Whether an output is a tensor of floats, and not of labels, a sequence or a map."""
+    return isinstance(output, np.ndarray) and output.dtype.kind == "f"

@@ -17,7 +17,7 @@ def macs(op: Op) -> Count:
 
 
 def parameters(op: Op) -> Count:
-    return op.weights + op.outputs * op.copies * (op.kind in ("conv", "linear"))
+    return (op.weights if op.stored is None else op.stored) + op.outputs * op.copies * (op.kind in ("conv", "linear"))
 
 
 def timer(target: Target) -> Cost:
@@ -33,7 +33,11 @@ def total(cost: Cost, ops: Iterable[Op]) -> float:
 
 
 def spent(budget: str, scene: Scene, target: Target) -> float:
-    return count_parameters(scene.graph) if budget == "size" else total(cost_of(budget, target), scene.ops.values())
+    return (
+        count_parameters(scene.graph, target)
+        if budget == "size"
+        else total(cost_of(budget, target), scene.ops.values())
+    )
 
 
 def economies(budget: str, scene: Scene, target: Target, published: bool) -> list[Economy]:

@@ -1,26 +1,21 @@
-"""The lossy stage: calibrate, propose, allocate and probe, then rewrite and refit."""
+"""The lossy stage: propose, allocate and probe, then rewrite and refit."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hssvd_onnx import budgets
-from hssvd_onnx.allocation import Allocator, Plan
-from hssvd_onnx.arrays import Feed
-from hssvd_onnx.calibration.augment import augmented
-from hssvd_onnx.calibration.drift import Judge, excess
-from hssvd_onnx.calibration.samples import Dataset
-from hssvd_onnx.calibration.statistics import Statistics, collect
+from hssvd_onnx.allocation import Allocator, Economy, Plan
+from hssvd_onnx.calibration.drift import Judge
 from hssvd_onnx.errors import BudgetError
-from hssvd_onnx.graph.layers import Layer
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.runtime import Session, parallel
-from hssvd_onnx.graph.sites import Table, find_sites
 from hssvd_onnx.methods import Method
-from hssvd_onnx.passes.lowrank import LowRank, Whole, why_not
+from hssvd_onnx.passes.lowrank import LowRank, Whole
 from hssvd_onnx.passes.offer import Curve, Draft, Narrowing, Offer, Survey
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.scene import Scene
@@ -30,7 +25,6 @@ from hssvd_onnx.targets.base import Target
 from hssvd_onnx.targets.census import count_parameters
 from hssvd_onnx.targets.timing import TimedCpu, time_sessions
 
-_GRADIENT_SAMPLES = 128, 512
 _PROBE_MACS = 3e10
 """Each probe runs on as many samples as this buys, within the bounds below."""
 _PROBE_SAMPLES = 16, 96
@@ -42,65 +36,51 @@ _CLOSE_ENOUGH = 0.75
 @dataclass(frozen=True)
 class Outcome:
     graph: Graph
-    plan: Plan | None
-
-
-def survey_of(
-    scene: Scene, method: Method, fit: Sequence[Feed], judge: Judge | None, tables: bool, seed: int, progress: Progress
-) -> Survey:
-    others = [] if method.published else find_sites(scene.graph, list(scene.ops))
-    found = [
-        *(layer for layer in scene.layers if not (layer.groups > 1 and why_not(layer))),
-        *(site for site in others if scene.selection.allows(site.name) and (tables or not isinstance(site, Table))),
-    ]
-    place = {node: index for index, node in enumerate(scene.ops)}
-    sites = sorted(found, key=lambda site: place[site.nodes[0]])
-    if not fit or not method.needs_data or not sites:
-        return Survey(**vars(scene), sites=sites, statistics=Statistics({}), samples=[])
-    samples = fit if method.published else augmented(fit, seed)
-    used = samples if method.published else samples[: _gradient_samples(scene, sites, samples)]
-    statistics = collect(scene.graph, sites, used, None if method.published else judge, seed, progress)
-    return Survey(**vars(scene), sites=sites, statistics=statistics, samples=samples)
-
-
-def _gradient_samples(scene: Scene, sites: Sequence[Layer], samples: Sequence[Feed]) -> int:
-    """Enough for four rows to each column of the widest covariance. Layers that see one row a sample get what comes."""
-    sizes = [sum(value.size for value in feed.values()) for feed in (scene.trace.feed, *samples[:16])]
-    trimmed = min(float(np.mean(sizes[1:])) / max(sizes[0], 1), 1)
-    positions = [(site.strip, scene.op(site).positions) for site in sites]
-    needs = [4 * strip / (count * trimmed) for strip, count in positions if count > 1]
-    return int(np.clip(max(needs, default=np.inf), *_GRADIENT_SAMPLES))
+    plan: Plan
+    allocator: Allocator
+    budget: str
+    """What the allocator counted, if it had a choice, and on which target."""
+    target: Target
 
 
 class Compressor:
     def __init__(self, survey: Survey, method: Method, judge: Judge | None, seed: int, progress: Progress) -> None:
         self.survey, self._method, self._seed, self._progress = survey, method, seed, progress
-        self.curves: list[Curve] = [Whole(survey, site) for site in survey.sites]
+        self.curves: list[Curve] = [Whole(survey, site, method.published) for site in survey.sites]
         proposals = [proposal for propose in method.proposals for proposal in propose(survey)]
         with threadpool_limits(1):
             results = parallel(lambda proposal: proposal(), proposals)
             for _, curves in zip(track(proposals, "decomposing", progress), results, strict=True):
-                self.curves += curves
-        self._prober = None
-        if judge and survey.samples and not method.published:
+                self.curves += [curve for curve in curves if len(curve.ranks)]
+        self._prober, self._hurried = None, False
+        self._allocators: dict[str, list[Allocator]] = {}
+        if judge and survey.samples and method.learns == "gradients":
             affordable = _PROBE_MACS / max(budgets.total(budgets.macs, survey.ops.values()), 1)
             samples = survey.samples[-int(np.clip(affordable, *_PROBE_SAMPLES)) :]
             self._prober = Prober(survey, self.curves, judge, samples)
+        else:
+            for curve in self.curves:
+                curve.drift = curve.drift / max(curve.energy, 1e-30)
+
+    def hurry(self, budget: str, shares: Sequence[float], original: Scene) -> None:
+        """Get ready for many budgets: probe once for all of them, and from now on refit on fewer samples."""
+        (whole, now), allocator = self._spent(budget, original), self._allocators_for(budget)[0]
+        for share in np.quantile(shares, [0.5, 0.15, 0.85]):
+            self._probe(allocator, partial(allocator.saving, now - share * whole), rounds=1)
+        self._hurried = True
 
     def to_budget(self, budget: str, share: float, original: Scene) -> Outcome:
         """The least drift that keeps at most this share of what `original` costs."""
-        timed = budget == "latency" and self.survey.target.name == "cpu"
-        target = self._timed_target() if timed else self.survey.target
-        whole, now = (max(budgets.spent(budget, scene, target), 1e-9) for scene in (original, self.survey))
+        timed, (whole, now) = self._is_timed(budget), self._spent(budget, original)
 
         def kept(plan: Plan) -> float:
             if timed:
                 return self._measured_share(plan, original)
             return self._parameters(plan) / whole if budget == "size" else (now - plan.saved) / whole
 
-        for economy in budgets.economies(budget, self.survey, target, self._method.published):
-            allocator, needed = Allocator(self.curves, economy), now - share * whole
-            if timed or allocator.saving(needed).saved >= needed:
+        for allocator in self._allocators_for(budget):
+            needed = now - share * whole
+            if not self._hurried and (timed or allocator.most_saved() >= needed):
                 self._probe(allocator, partial(allocator.saving, needed))
             # The allocator's sums miss a few biases and shapes, and its times are a model: check, and correct.
             tried: dict[Plan, float] = {}
@@ -113,37 +93,43 @@ class Compressor:
                 needed = plan.saved + (result - share * (0.985 if timed else 1)) * whole + 1
             if fitting := [plan for plan, result in tried.items() if result <= share]:
                 plan = min(fitting, key=lambda plan: plan.drift)
-                return Outcome(self.build(plan), plan)
-        slower = " without making a layer slower" if economy.time and budget == "flops" else ""
+                return Outcome(self.build(plan), plan, allocator, budget, self._target(budget))
+        slower = " without making a layer slower" if budget == "flops" and not self._method.published else ""
         least = np.ceil(1000 * min(tried.values())) / 1000
         raise BudgetError(f"--{budget} {share:g} can't be met{slower}: the least that can is {least:g}")
 
-    def to_drift(self, judge: Judge, data: Dataset) -> Outcome:
-        """The fastest model whose drift on the held-out samples is within every output's limit."""
-        budget = "flops" if self._method.published else "latency"
-        allocator = Allocator(
-            self.curves, budgets.economies(budget, self.survey, self.survey.target, self._method.published)[0]
-        )
-        # Predicted drift is in units of the default limits, and each build shows how far off it is.
-        goal = min(judge.limits[measure.name] / measure.limit for measure in judge.measures)
+    def to_ranks(self) -> Outcome | None:
+        """Each offer has one option, which is taken wherever it saves parameters."""
+        allocator = Allocator(self.curves, Economy(budgets.parameters, budgets.parameters, None))
+        plan = allocator.saving(np.inf)
+        return Outcome(self.build(plan), plan, allocator, "", self.survey.target) if plan.saved > 0 else None
+
+    def to_limit(self, goal: float, check: Callable[[Graph], float], noisy: bool) -> Outcome | None:
+        """The cheapest model for which `check`, the share of a limit that it uses, is at most 1.
+
+        `goal` is a first guess at its predicted drift, and each build shows how far off that is. A `noisy` check, which
+        isn't proportional to the drift, is followed in smaller steps.
+        """
+        budget = self._method.saves if self._method.published else "latency"
+        economy = budgets.economies(budget, self.survey, self.survey.target, self._method.published)[0]
+        allocator = Allocator(self.curves, economy)
         self._probe(allocator, lambda: allocator.within(goal))
-        best, low, high = Outcome(self.survey.graph, None), 0.0, np.inf
-        for attempt in range(6):
+        best, low, high, stride = None, 0.0, np.inf, 4 if noisy else 50
+        for attempt in range(8 if noisy else 6):
             plan = allocator.within(goal)
-            if plan.saved <= (best.plan.saved if best.plan else 0) and (attempt or not plan.drift):
-                if np.isfinite(high) or allocator.within(np.inf).saved <= plan.saved:
+            if plan.saved <= (best.plan.saved if best else 0) and (attempt or not plan.drift):
+                if np.isfinite(high) or allocator.most_saved() <= plan.saved:
                     break
                 goal *= 4
                 continue
             graph = self.build(plan)
-            used = excess(judge.measure(Session(graph), data.held_out, data.stream))
-            if used <= 1:
-                best, low = Outcome(graph, plan), plan.drift
+            if (used := check(graph)) <= 1:
+                best, low = Outcome(graph, plan, allocator, budget, self.survey.target), plan.drift
             else:
                 high = plan.drift
-            if best.plan and (_CLOSE_ENOUGH <= used <= 1 or attempt >= 2):
+            if best and (_CLOSE_ENOUGH <= used <= 1 or attempt >= (5 if noisy else 2)):
                 break
-            goal = (plan.drift or goal) * float(np.clip(0.9 / max(used, 1e-9), 0.02, 50))
+            goal = (plan.drift or goal) * float(np.clip(0.9 / max(used, 1e-9), 1 / stride, stride))
             goal = goal if low < goal < high else float(np.sqrt(max(low, high / 100) * high))
         return best
 
@@ -155,19 +141,36 @@ class Compressor:
             plan.choices, key=lambda choice: (not isinstance(choice[0], Narrowing), place[choice[0].names[0]])
         )
         first = min((place[curve.names[0]] for curve, _ in choices if not isinstance(curve, Whole)), default=len(place))
-        fitter = Refit(survey, draft, self._seed) if refit and self._prober else None
+        fitter = Refit(survey, draft, self._seed, self._hurried) if refit and self._prober else None
         for curve, option in track(choices, "refitting" if fitter else "rewriting", self._progress):
             if place[curve.names[0]] >= first:
                 curve.build(draft, option, fitter)
         draft.graph.prune()
         return draft.graph
 
-    def _probe(self, allocator: Allocator, plan: Callable[[], Plan]) -> None:
+    def _probe(self, allocator: Allocator, plan: Callable[[], Plan], rounds: int = 2) -> None:
         """The second round looks again where the first one has moved the ranks."""
         if self._prober:
-            for _ in range(2):
+            for _ in range(rounds):
                 self._prober.probe(list(allocator.contenders(plan())), self._progress)
-                allocator.refresh()
+                for other in (allocator, *chain(*self._allocators.values())):
+                    other.refresh()
+
+    def _allocators_for(self, budget: str) -> list[Allocator]:
+        if budget not in self._allocators:
+            economies = budgets.economies(budget, self.survey, self._target(budget), self._method.published)
+            self._allocators[budget] = [Allocator(self.curves, economy) for economy in economies]
+        return self._allocators[budget]
+
+    def _is_timed(self, budget: str) -> bool:
+        return budget == "latency" and self.survey.target.name == "cpu"
+
+    def _target(self, budget: str) -> Target:
+        return self._timed_target if self._is_timed(budget) else self.survey.target
+
+    def _spent(self, budget: str, original: Scene) -> list[float]:
+        """By the original, and after the exact rewrites."""
+        return [max(budgets.spent(budget, scene, self._target(budget)), 1e-9) for scene in (original, self.survey)]
 
     def _measured_share(self, plan: Plan, original: Scene) -> float:
         sessions = [Session(original.graph), Session(self.build(plan, refit=False))]
@@ -176,15 +179,16 @@ class Compressor:
 
     def _parameters(self, plan: Plan) -> int:
         """Those of the plan's graph, and the biases that a refit may add to it."""
-        count = count_parameters(self.build(plan, refit=False))
+        count = count_parameters(self.build(plan, refit=False), self.survey.target)
         for curve, option in plan.choices if self._prober else ():
             layer = curve.layers[0]
             if isinstance(curve, Whole) and curve.refits and layer.bias is None:
                 count += layer.outputs
             elif isinstance(curve, LowRank) and self.survey.target.rounding:
-                count += int(curve.ranks[option, -1]) * layer.groups
+                count += int(curve.ranks[option].max()) * layer.groups
         return count
 
+    @cached_property
     def _timed_target(self) -> Target:
         self._progress("timing candidates", 0, 1)
         sizes = {site.name: (site.inputs, site.outputs) for site in self.survey.sites}

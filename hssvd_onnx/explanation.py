@@ -1,18 +1,22 @@
 """Turning what the pipeline did, and left undone, into the entries of a report."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from hssvd_onnx import budgets
 from hssvd_onnx.allocation import Choice, Plan
+from hssvd_onnx.calibration.drift import OutputDrift
+from hssvd_onnx.compression import Outcome
 from hssvd_onnx.graph.attention import find_attention
 from hssvd_onnx.graph.layers import Layer
 from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.sites import Cell, Table, find_sites
 from hssvd_onnx.passes.heads import query_key, value_output
 from hssvd_onnx.passes.lowrank import Whole, why_not
 from hssvd_onnx.passes.offer import Curve, Narrowing
 from hssvd_onnx.passes.scene import Scene
-from hssvd_onnx.report import LayerReport, Totals
+from hssvd_onnx.report import LayerReport, Totals, TradeOff
 from hssvd_onnx.targets.census import count_parameters
 from hssvd_onnx.targets.rk3588 import Rk3588
 
@@ -21,7 +25,22 @@ def totals(scene: Scene, size: int, measured_us: float | None) -> Totals:
     ops, target = scene.ops.values(), scene.target
     cycles = int(sum(target.cycles(op) * op.repeats for op in ops)) if isinstance(target, Rk3588) else None
     time = budgets.total(budgets.timer(target), ops) if measured_us is None else measured_us
-    return Totals(int(budgets.total(budgets.macs, ops)), count_parameters(scene.graph), size, round(time, 1), cycles)
+    return Totals(
+        int(budgets.total(budgets.macs, ops)), count_parameters(scene.graph, target), size, round(time, 1), cycles
+    )
+
+
+def trade_off(original: Scene, final: Scene, outcome: Outcome, drifts: Sequence[OutputDrift]) -> TradeOff | None:
+    plan, allocator = outcome.plan, outcome.allocator
+    if not (drifts and plan.drift > 0 and outcome.budget):
+        return None
+    whole, now = (budgets.spent(outcome.budget, scene, outcome.target) for scene in (original, final))
+    scale = max(drift.drift / drift.limit for drift in drifts) / plan.drift
+    points = {now / whole: plan.drift * scale}
+    for other in allocator.frontier(plan):
+        points.setdefault((now + plan.saved - other.saved) / whole, other.drift * scale)
+    shares = sorted(points)
+    return TradeOff(outcome.budget, list(map(float, shares)), [points[share] for share in shares], now / whole)
 
 
 def all_sites(scene: Scene) -> list[Layer]:
@@ -37,11 +56,14 @@ def obstacle(scene: Scene, site: Layer) -> str:
 
 
 def describe_layers(
-    scene: Scene, result: Graph, plan: Plan | None, curves: Sequence[Curve] | None
+    scene: Scene, result: Scene, plan: Plan | None, curves: Sequence[Curve] | None
 ) -> list[LayerReport]:
     chosen: dict[str, Choice] = {}
     narrowed: dict[str, dict[str, int]] = {}
+    shares: dict[str, float] = defaultdict(float)
     for curve, option in plan.choices if plan else ():
+        for name in curve.names:
+            shares[name] += float(curve.drift[option]) / len(curve.names) / ((plan and plan.drift) or 1)
         if isinstance(curve, Narrowing):
             for side, units in (("inputs", curve.readers), ("outputs", curve.writers)):
                 for name, unit in units.items():
@@ -49,24 +71,31 @@ def describe_layers(
         elif not isinstance(curve, Whole):
             chosen |= dict.fromkeys(curve.names, (curve, option))
     offered = {name for curve in curves or () if not isinstance(curve, Whole) for name in curve.names}
-    reports = []
+    reports: list[LayerReport] = []
+    uncounted = dict(result.ops)
     for site in all_sites(scene):
         form, ranks, widths = "narrowed", [], narrowed.get(site.name, {})
         if site.name in chosen:
             curve, option = chosen[site.name]
             form, ranks = curve.form, curve.ranks[option].tolist()
+        macs = int(scene.op(site).macs)
         if ranks or widths:
-            reports.append(LayerReport(site.name, site.op, form, ranks, widths, _nodes(result, site), ""))
+            nodes = _nodes(result.graph, site)
+            after = int(sum(uncounted.pop(node).macs for node in nodes if node in uncounted))  # a shared factor once
+            names = [node.name for node in nodes]
+            reports.append(
+                LayerReport(site.name, site.op, form, ranks, widths, names, "", macs, after, shares[site.name])
+            )
         else:
             reason = _reason(scene, site, curves is not None, site.name in offered)
-            reports.append(LayerReport(site.name, site.op, "whole", [], {}, [], reason))
+            reports.append(LayerReport(site.name, site.op, "whole", [], {}, [], reason, macs, macs))
     return [*reports, *(LayerReport(x.name, x.op, "whole", [], {}, [], x.reason) for x in scene.refusals)]
 
 
-def _nodes(graph: Graph, site: Layer) -> list[str]:
+def _nodes(graph: Graph, site: Layer) -> list[Node]:
     """The nodes that now compute what a site did."""
     outputs = filter(None, site.nodes[-1].outputs if isinstance(site, Cell) else [site.output])
-    return [node.name for node in graph.upstream(outputs, {site.input, *site.nodes[0].inputs})]
+    return graph.upstream(outputs, {site.input, *site.nodes[0].inputs})
 
 
 def _reason(scene: Scene, site: Layer, lossy: bool, offered: bool) -> str:

@@ -221,7 +221,7 @@ def _samples(
                 )
         feeds = made_up_feeds(graph, session, shapes, 4)
         return feeds, feeds[:2]
-    data = load_data(graph, session, calibration, shapes, options.preprocessing, options.states, trim=False)
+    data = load_data(graph, session, calibration, options, trim=False)
     data.require(MIN_SAMPLES, "an export")
     static = made_up_feed(graph, shapes, like=data.first)
     held_out = data.held_out

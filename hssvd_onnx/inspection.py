@@ -7,12 +7,12 @@ from hssvd_onnx import budgets
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.calibration.sources import takes_images
 from hssvd_onnx.explanation import all_sites, describe_attention, obstacle, totals
-from hssvd_onnx.graph.io import ModelSource, load_graph, load_model, stored_bytes
+from hssvd_onnx.graph.io import ModelSource, load_sized
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import made_up_feeds
 from hssvd_onnx.passes.scene import look
 from hssvd_onnx.report import Totals
-from hssvd_onnx.targets import choose_dtype, choose_target
+from hssvd_onnx.targets import Target, choose_dtype, choose_target
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,11 @@ class Inspection:
 def inspect(
     model: ModelSource,
     *,
-    target: str = "cpu",
+    target: str | Target = "cpu",
     dtype: str | None = None,
     input_shapes: Mapping[str, Shape] | None = None,
 ) -> Inspection:
-    proto = load_model(model)
-    graph = load_graph(proto)
+    graph, size = load_sized(model)
     (feed,) = made_up_feeds(graph, Session(graph), input_shapes or {}, 1)
     scene = look(graph, feed, choose_target(target, choose_dtype(dtype, takes_images(graph))))
     time, layers = budgets.timer(scene.target), []
@@ -56,4 +55,4 @@ def inspect(
         layers.append(LayerCost(site.name, site.op, op.inputs, op.outputs, op.kernel, *costs, obstacle(scene, site)))
     layers += [LayerCost(x.name, x.op, None, None, (), None, None, None, x.reason) for x in scene.refusals]
     shapes = {name: value.shape for name, value in feed.items()}
-    return Inspection(target, shapes, totals(scene, stored_bytes(proto), None), layers, describe_attention(scene))
+    return Inspection(scene.target.name, shapes, totals(scene, size, None), layers, describe_attention(scene))

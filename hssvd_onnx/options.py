@@ -1,12 +1,22 @@
 """What a user asks of `optimize`."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from onnx import ModelProto
 
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.calibration.images import Preprocessing
 from hssvd_onnx.errors import UsageError, one_of
 from hssvd_onnx.passes.scene import Selection
+from hssvd_onnx.targets.base import Target
+
+_TAKEN_BY = {"ranks": ("hssvd", "kcpstack", "htt"), "mse": ("hssvd",), "alpha": ("htt",), "shortcut": ("kcpstack",)}
+_WITH_RANKS = "kcpstack", "tucker", "tucker-pca"
+"""The methods whose papers give ranks where there is no budget."""
 
 
 @dataclass(frozen=True)
@@ -26,19 +36,65 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Options(Inputs):
+class Changes(Inputs):
+    """The options of every command that changes weights."""
+
+    skip: Sequence[str] = ()
+    only: Sequence[str] = ()
+    seed: int = 0
+    labels: Any = None
+    """For training: an array, or the path of one."""
+    checkpoint: str | os.PathLike[str] | None = None
+    """For training: how the name of the checkpoint's file begins."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.seed < 0:
+            raise UsageError("--seed can't be negative")
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(*([globs] if isinstance(globs, str) else globs for globs in (self.skip, self.only)))
+
+
+@dataclass(frozen=True)
+class Training(Changes):
+    time: str | float = "10m"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.seconds < float("inf"):
+            raise UsageError(f"a time is a number above 0 with s, m or h after it, such as 10m, not {self.time!r}")
+
+    @property
+    def seconds(self) -> float:
+        if not isinstance(self.time, str):
+            return self.time
+        match = re.fullmatch(r"(\d+\.?\d*) ?([smh])", self.time.strip().lower())
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]] if match else 0
+
+
+@dataclass(frozen=True)
+class Options(Changes):
     flops: float | None = None
     size: float | None = None
     latency: float | None = None
-    target: str = "cpu"
+    target: str | Target = "cpu"
     dtype: str | None = None
     method: str = "auto"
-    skip: Sequence[str] = ()
-    only: Sequence[str] = ()
     weights: str = "keep"
     outputs: Sequence[str] = ()
     head: str = "keep"
-    seed: int = 0
+    finetune: str | float | None = None
+    ranks: Sequence[int] | None = None
+    mse: float | None = None
+    alpha: float | None = None
+    shortcut: bool = False
+    evaluate: Callable[[ModelProto], float] | None = None
+    max_drop: float | None = None
+    rewrites: Sequence[Callable[[ModelProto], ModelProto]] = ()
+    cache: str | os.PathLike[str] | None = None
+    provider: str = "cpu"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,8 +103,38 @@ class Options(Inputs):
         if self.budget and not 0 < self.budget[1] <= 1:
             raise UsageError(f"--{self.budget[0]} is the share to keep, above 0 and at most 1, not {self.budget[1]}")
         one_of("--weights", self.weights, ("fp16", "keep"))
-        if self.seed < 0:
-            raise UsageError("--seed can't be negative")
+        if not self.training and self.labels is not None:
+            raise UsageError("--labels needs --finetune")
+        if self.max_drop is not None and not (self.evaluate and 0 < self.max_drop < float("inf")):
+            raise UsageError("--max-drop needs --eval, and must be above 0")
+        self._check_method()
+
+    def _check_method(self) -> None:
+        given = {"ranks": self.ranks, "mse": self.mse, "alpha": self.alpha, "shortcut": self.shortcut or None}
+        for name, methods in _TAKEN_BY.items():
+            if given[name] is not None and self.method not in methods:
+                raise UsageError(f"--{name} needs --method {' or '.join(methods)}")
+        counts = (2,) if self.method == "htt" else (2, 3)
+        if self.ranks is not None and (len(self.ranks) not in counts or min(self.ranks) < 1):
+            raise UsageError(f"--ranks takes {' or '.join(map(str, counts))} whole numbers above 0")
+        if self.mse is not None and (self.ranks or not 0 < self.mse < float("inf")):
+            raise UsageError("--mse must be above 0, and can't go with --ranks")
+        if self.budget and (self.mse or len(self.ranks or ()) == 3):
+            raise UsageError(f"--{self.budget[0]} chooses the first rank: give --ranks RA,RB, or no budget")
+        if self.alpha is not None and not 0 <= self.alpha < 1:
+            raise UsageError(f"--alpha is the share that stays dense, from 0 to below 1, not {self.alpha}")
+
+    @property
+    def fixes_ranks(self) -> bool:
+        """Whether the ranks are the user's or the paper's, so that nothing is searched for."""
+        if self.budget:
+            return False
+        given = self.mse or len(self.ranks or ()) == (2 if self.method == "htt" else 3)
+        return bool(given or (self.method in _WITH_RANKS and not (self.max_drift or self.max_drop)))
+
+    @property
+    def limits_drift(self) -> bool:
+        return bool(self.max_drift or not (self.budget or self.fixes_ranks or self.max_drop))
 
     @property
     def budget(self) -> tuple[str, float] | None:
@@ -56,5 +142,6 @@ class Options(Inputs):
         return next(((name, share) for name, share in shares.items() if share is not None), None)
 
     @property
-    def selection(self) -> Selection:
-        return Selection(*([globs] if isinstance(globs, str) else globs for globs in (self.skip, self.only)))
+    def training(self) -> Training | None:
+        shared = {entry.name: getattr(self, entry.name) for entry in fields(Changes)}
+        return None if self.finetune is None else Training(**shared, time=self.finetune)

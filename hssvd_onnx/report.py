@@ -29,6 +29,44 @@ class LayerReport:
     """Its channels, under "inputs" or "outputs", where they were narrowed."""
     nodes: list[str]
     reason: str
+    macs_before: int | None = None
+    macs_after: int | None = None
+    drift_share: float = 0
+    """Of the predicted drift."""
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    """Predicted drift at other budgets, scaled to pass through the result's, as a multiple of its limit."""
+
+    budget: str
+    shares: list[float]
+    drifts: list[float]
+    share: float
+    """The result's own."""
+
+
+@dataclass(frozen=True)
+class TrainingReport:
+    improved: bool
+    """If not, the weights are those that were given."""
+    loss_before: float
+    loss_after: float
+    steps: int
+    seconds: float
+    resumed: bool
+    device: str
+    barriers: list[str]
+    """Operators that no gradient could pass."""
+
+
+@dataclass(frozen=True)
+class FinetuneReport:
+    training: TrainingReport
+    samples: int
+    held_out: int
+    before: list[OutputDrift]
+    outputs: list[OutputDrift]
 
 
 @dataclass(frozen=True)
@@ -48,6 +86,28 @@ class Report:
     layers: list[LayerReport]
     attention: dict[str, str]
     notes: list[str]
+    training: TrainingReport | None
+    score_before: float | None
+    """By the user's own metric."""
+    score_after: float | None
+    trade_off: TradeOff | None
+
+
+@dataclass(frozen=True)
+class Point:
+    share: float
+    report: Report | None
+    file: str | None
+    reason: str
+    """Why there is no model at this budget."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    budget: str
+    points: list[Point]
+    best: float | None
+    """The least share whose model is within the limits."""
 
 
 def to_json(result: Any, **parts: Any) -> str:

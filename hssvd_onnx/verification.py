@@ -1,13 +1,15 @@
 """`verify`: how far one model's outputs are from another's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hssvd_onnx.calibration.data import load_data
 from hssvd_onnx.calibration.drift import Judge, OutputDrift, excess, relative_change
 from hssvd_onnx.calibration.sources import Calibration
-from hssvd_onnx.errors import ModelError
+from hssvd_onnx.errors import BudgetError
 from hssvd_onnx.graph.io import ModelSource, load_graph
+from hssvd_onnx.graph.model import check_interfaces
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import made_up_feeds
 from hssvd_onnx.options import Inputs
@@ -30,16 +32,17 @@ def verify(
 ) -> Verification:
     """`options` are the fields of `Inputs`."""
     how, graph, other = Inputs(**options), load_graph(original), load_graph(optimized)
-    for side, names in (
-        ("inputs", [[v.name for v in g.inputs] for g in (graph, other)]),
-        ("outputs", [graph.outputs, other.outputs]),
-    ):
-        if set(names[0]) != set(names[1]):
-            raise ModelError(f"the models' {side} differ: {names[0]} and {names[1]}")
+    check_interfaces(graph, other)
     session, new = Session(graph), Session(other)
     if calibration is None:
         change = relative_change(session, new, made_up_feeds(graph, session, how.input_shapes, _MADE_UP))
         return Verification(change <= ROUNDING, 0, [], min(change, 1e30))
-    data = load_data(graph, session, calibration, how.input_shapes, how.preprocessing, how.states)
+    data = load_data(graph, session, calibration, how)
     drifts = Judge(graph, session, data.fit, how.output_kinds, how.max_drift).measure(new, data.held_out, data.stream)
     return Verification(excess(drifts) <= 1, len(data.held_out), drifts, None)
+
+
+def check_limits(drifts: Sequence[OutputDrift]) -> None:
+    if excess(drifts) > 1:
+        worst = max(drifts, key=lambda drift: drift.upper / drift.limit)
+        raise BudgetError(f"the drift of {worst.name!r} can be kept to {worst.upper:.3g}, but not to {worst.limit:.3g}")

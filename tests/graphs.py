@@ -8,13 +8,14 @@ import onnxruntime as ort
 from onnx import numpy_helper
 
 from hssvd_onnx.calibration.drift import Judge
-from hssvd_onnx.compression import survey_of
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.methods import METHODS
+from hssvd_onnx.options import Options
 from hssvd_onnx.passes.offer import Draft
 from hssvd_onnx.passes.scene import look
 from hssvd_onnx.progress import silent
+from hssvd_onnx.surveying import survey_of
 from hssvd_onnx.targets import Cpu
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -84,7 +85,7 @@ def ops(proto):
 def survey(proto, samples, target=None):
     graph = load_graph(proto)
     scene = look(graph, samples[0], target or Cpu())
-    return survey_of(scene, METHODS["auto"], samples, Judge(graph, Session(graph), samples), True, 0, silent)
+    return survey_of(scene, METHODS["auto"], samples, Judge(graph, Session(graph), samples), Options(size=0.5), silent)
 
 
 def proposed(module, found):

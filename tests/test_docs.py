@@ -27,6 +27,20 @@ def test_the_readme_optimizes_the_sample(cli, capsys, monkeypatch):
     assert after > before - 1.5
 
 
+def test_the_decompositions_example_holds():
+    names = {}
+    exec(blocks("docs/api.md", "python")[2], names)
+    assert names["split"].ranks == (64, 8, 6)
+
+
+def test_every_link_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            text = (page.parent / file if file else page).read_text("utf-8")
+            headings = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in re.findall("(?m)^#+ (.*)", text)]
+            assert not anchor or anchor in headings, (page, file, anchor)
+
+
 @pytest.mark.parametrize("index", [0, 1])
 def test_the_api_examples_make_smaller_models(index):
     names = {}

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from hssvd_onnx.arrays import Feed
-from hssvd_onnx.calibration.images import channel_axis
+from hssvd_onnx.calibration.images import image_axis
 from hssvd_onnx.calibration.samples import Samples
 
 FOLDS = 6
@@ -17,9 +17,9 @@ _ENOUGH, _MOST_COPIES = 512, 4
 
 def augmented(samples: Sequence[Feed], seed: int) -> Sequence[Feed]:
     """Mirrored and zoomed copies, then the samples themselves, if the model's one input is an image."""
-    (name, value), *others = samples[0].items()
-    axis, copies = channel_axis(value.shape), min(_ENOUGH // len(samples) - 1, _MOST_COPIES)
-    if others or axis is None or value.dtype.kind != "f" or copies < 1:
+    name, value = next(iter(samples[0].items()))
+    axis, copies = image_axis(samples[0]), min(_ENOUGH // len(samples) - 1, _MOST_COPIES)
+    if axis is None or copies < 1:
         return samples
     rng = np.random.default_rng(seed)
 

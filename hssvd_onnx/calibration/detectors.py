@@ -13,6 +13,7 @@ from hssvd_onnx.calibration.measures import (
     are_probabilities,
     bernoulli_curvature,
     bernoulli_divergence,
+    bernoulli_slope,
 )
 from hssvd_onnx.graph.heads import BINS
 
@@ -43,7 +44,7 @@ def by_anchor(value: Array, axis: int) -> Array:
 class Detections(Measure):
     """Bernoulli KL of the scores plus the error of the boxes relative to their size, for each expected detection."""
 
-    kind, limit, agreement_name = "detections", 0.12, "detections kept"
+    kind, limit, agreement_name, summed = "detections", 0.12, "detections kept", True
 
     def __init__(self, name: str, examples: Sequence[Array], axis: int) -> None:
         super().__init__(name)
@@ -90,6 +91,17 @@ class Detections(Measure):
             view[..., 5:] *= rows[..., 4:5]
         return np.asarray(noise * np.sqrt(curvature / self.expected))
 
+    def gradient(self, original: Feed, value: Array) -> Array:
+        gradient = np.empty(value.shape, np.float32)
+        before, after, view = (by_anchor(x, self.axis) for x in (original[self.name], value, gradient))
+        moved, weights = after[..., :4] - before[..., :4], self._box_weights(before)
+        near = (weights * np.square(moved)).sum(-1) < self._confidence(before)
+        view[..., :4] = 2 * weights * moved * near[..., None]
+        view[..., 4:] = bernoulli_slope(before[..., 4:], after[..., 4:])
+        if self.objectness:
+            view[..., 5:] *= before[..., 4:5]
+        return gradient / self.expected
+
     def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
         before, after = by_anchor(original[self.name], self.axis), by_anchor(value, self.axis)
         found = self._confidence(before) > _CONFIDENT
@@ -102,7 +114,7 @@ class Detections(Measure):
 class Distances(Measure):
     """A YOLOv8 raw head's boxes: KL over each side's 16 bins, weighted by the class score at that cell."""
 
-    kind, limit, agreement_name = "distances", 0.02, "box sides kept"
+    kind, limit, agreement_name, summed = "distances", 0.02, "box sides kept", True
 
     def __init__(self, name: str, scores: str, examples: Sequence[Array]) -> None:
         super().__init__(name)
@@ -125,6 +137,10 @@ class Distances(Measure):
         p = np.exp(self._bins(original[self.name]))
         white = np.sqrt(p * self._weights(original)) * noise.reshape(p.shape)
         return np.asarray((white - p * white.sum(2, keepdims=True)).reshape(noise.shape))
+
+    def gradient(self, original: Feed, value: Array) -> Array:
+        moved = np.exp(self._bins(value)) - np.exp(self._bins(original[self.name]))
+        return np.asarray(self._weights(original) * moved).reshape(value.shape)
 
     def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
         steps = np.arange(BINS)[:, None]

@@ -1,13 +1,14 @@
 """Drift: how far a model's outputs move from the original's, on samples that no fit has seen."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import stdtrit
 
-from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.arrays import Array, Feed, is_float
 from hssvd_onnx.calibration.kinds import choose_measures
+from hssvd_onnx.calibration.measures import Measure
 from hssvd_onnx.calibration.padding import real_tokens
 from hssvd_onnx.calibration.streaming import Stream
 from hssvd_onnx.errors import DataError
@@ -97,33 +98,47 @@ class Judge:
             drifts.append(OutputDrift(measure.name, measure.kind, *bounds, measure.agreement_name, agreement))
         return drifts
 
-    def loss(self, feed: Feed, original: Feed, new: Feed) -> float:
-        """One sample's steering loss, summed over outputs in units of their default limits."""
+    def loss(self, feed: Feed, original: Feed, new: Feed, count: int = 1) -> float:
+        """The mean steering loss of a feed's `count` samples, summed over outputs in units of their default limits."""
         original, new = _comparable(feed, original), _comparable(feed, new)
         return sum(
-            (BROKEN if _is_broken(original[m.name], new[m.name]) else m.loss(original, new[m.name])) / m.limit
+            (BROKEN if _is_broken(original[m.name], new[m.name]) else m.loss(original, new[m.name]))
+            / (m.limit * count**m.summed)
             for m in self.measures
             if original[m.name].size
         )
 
-    def cotangents(self, feed: Feed, outputs: Feed, rng: np.random.Generator) -> Iterator[tuple[str, Array]]:
+    def gradients(self, feed: Feed, original: Feed, new: Feed, count: int) -> Feed:
+        """Of `loss`, at each of the new outputs."""
+        answers = _comparable(feed, original)
+
+        def gradient(measure: Measure, value: Array) -> Array:
+            if value.shape != answers[measure.name].shape:
+                return np.zeros_like(value)
+            return np.asarray(measure.gradient(answers, value) / (measure.limit * count**measure.summed))
+
+        return self._vectors(feed, new, gradient)
+
+    def cotangents(self, feed: Feed, outputs: Feed, rng: np.random.Generator) -> Feed:
         """A random vector for each output, whose covariance is the Hessian of `loss`."""
         original = _comparable(feed, outputs)
+
+        def cotangent(measure: Measure, value: Array) -> Array:
+            noise = rng.standard_normal(value.shape, np.float32)
+            return np.asarray(measure.cotangent(original, noise) / np.sqrt(measure.limit))
+
+        return self._vectors(feed, outputs, cotangent)
+
+    def _vectors(self, feed: Feed, outputs: Feed, make: Callable[[Measure, Array], Array]) -> Feed:
+        """A vector at each output of floats, which is zero at padding tokens."""
+        values, vectors = _comparable(feed, outputs), {}
         for measure in self.measures:
-            output, value = outputs[measure.name], original[measure.name]
-            if not is_differentiable(output):
-                continue
-            vector, real = np.zeros_like(output), real_tokens(feed, output.shape)
-            if value.size:
-                result = measure.cotangent(original, rng.standard_normal(value.shape, np.float32)) / np.sqrt(
-                    measure.limit
-                )
-                vector[... if real is None else real] = result if real is None else result[0]
-            yield measure.name, vector
-
-
-def is_differentiable(output: object) -> bool:
-    return isinstance(output, np.ndarray) and output.dtype.kind == "f"
+            if is_float(output := outputs[measure.name]):
+                vectors[measure.name], real = np.zeros_like(output), real_tokens(feed, output.shape)
+                if values[measure.name].size:
+                    result = make(measure, values[measure.name])
+                    vectors[measure.name][... if real is None else real] = result if real is None else result[0]
+        return vectors
 
 
 def _comparable(feed: Feed, outputs: Feed) -> Feed:

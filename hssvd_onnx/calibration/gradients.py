@@ -23,7 +23,14 @@ class Gradients:
     `examples` are feeds that also hold the tensors and the outputs. They show which axes vary.
     """
 
-    def __init__(self, graph: Graph, tensors: Sequence[str], outputs: Sequence[str], examples: Sequence[Feed]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        tensors: Sequence[str],
+        outputs: Sequence[str],
+        examples: Sequence[Feed],
+        provider: str = "cpu",
+    ) -> None:
         tapped = graph.copy()
         self._inputs = [value.name for value in graph.inputs]
         self._taps = {name: name if name in self._inputs else tapped.fresh("tap") for name in tensors}
@@ -40,7 +47,7 @@ class Gradients:
         try:
             reverse = self._reverse(tapped, given, [describe(name, [e[name] for e in examples]) for name in outputs])
             _streamline(reverse, trace(reverse, self._feed(largest, {name: largest[name] for name in outputs})))
-            self._session = Session(reverse, [self._prefix + tap for tap in self._taps.values()])
+            self._session = Session(reverse, [self._prefix + tap for tap in self._taps.values()], provider=provider)
         except Exception as error:  # a young library, on arbitrary graphs: any failure means no gradients
             raise ModelError(one_line(error)) from error
 

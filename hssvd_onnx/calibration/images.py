@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from hssvd_onnx.arrays import Array
+from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.errors import DataError, UsageError, one_line, one_of
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
@@ -60,6 +60,12 @@ _PRESETS = {
 def channel_axis(shape: tuple[int | str, ...] | None) -> int | None:
     """1 for an NCHW image, 3 for an NHWC one, and `None` for anything else."""
     return next((axis for axis in (1, 3) if shape[axis] in (1, 3)), None) if shape and len(shape) == 4 else None
+
+
+def image_axis(feed: Feed) -> int | None:
+    """The axis of the channels, if a feed is one image in floating point and nothing else."""
+    value, *others = feed.values()
+    return None if others or value.dtype.kind != "f" else channel_axis(value.shape)
 
 
 def read_image(path: Path, name: str, shape: tuple[int | str, ...] | None, dtype: Any, how: Preprocessing) -> Array:

@@ -21,6 +21,8 @@ class Measure(ABC):
     limit: float
     """The default limit on drift, chosen to cost under one point."""
     agreement_name: str
+    summed = False
+    """Whether the loss of a batch is the sum of its samples', and not their mean."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -32,6 +34,10 @@ class Measure(ABC):
     @abstractmethod
     def cotangent(self, original: Feed, noise: Array) -> Array:
         """White noise turned into a vector whose covariance is the Hessian of `loss`."""
+
+    @abstractmethod
+    def gradient(self, original: Feed, value: Array) -> Array:
+        """Of `loss`."""
 
     @abstractmethod
     def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
@@ -76,6 +82,9 @@ class Features(Measure):
             noise * scale[0] if self.axis is None else (noise.swapaxes(self.axis, -1) * scale).swapaxes(self.axis, -1)
         )
 
+    def gradient(self, original: Feed, value: Array) -> Array:
+        return self.cotangent(original, self.cotangent(original, value - original[self.name]))
+
     def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
         a, b = (x.ravel().astype(np.float64) for x in (original[self.name], value))
         norms = float(np.linalg.norm(a) * np.linalg.norm(b))
@@ -107,7 +116,7 @@ class Classes(Measure):
         super().__init__(name)
         self.kind, self.axis = kind, axis
         self.guard = Values(name, examples, axis) if guessed else None
-        logits = np.concatenate([self._logits(example)[:64] for example in examples])
+        logits = np.concatenate([self.logits(example)[:64] for example in examples])
         rows = len(logits) / len(examples)
 
         def unsure(temperature: float) -> float:
@@ -123,12 +132,12 @@ class Classes(Measure):
         self.steering = 0.1 / rows if likely else 0.1
         """Its weight in the loss, where it also keeps the classes of a few rows from deciding everything."""
 
-    def _logits(self, value: Array) -> Array:
+    def logits(self, value: Array) -> Array:
         rows = np.moveaxis(value, self.axis, -1).reshape(-1, value.shape[self.axis])
         return np.log(np.maximum(rows, 1e-30)) if self.kind == "probabilities" else rows
 
     def _divergence(self, original: Feed, value: Array, temperature: float) -> float:
-        p, q = (log_softmax(self._logits(x).astype(np.float64) / temperature, 1) for x in (original[self.name], value))
+        p, q = (log_softmax(self.logits(x).astype(np.float64) / temperature, 1) for x in (original[self.name], value))
         return max(float((np.exp(p) * (p - q)).sum(1).mean()), 0)
 
     def terms(self, original: Feed, value: Array) -> Array:
@@ -140,16 +149,29 @@ class Classes(Measure):
         return self._divergence(original, value, self.temperature) + guard
 
     def cotangent(self, original: Feed, noise: Array) -> Array:
-        reference = np.moveaxis(original[self.name], self.axis, -1)
-        p = softmax(self._logits(original[self.name]) / self.temperature, 1)
+        p = softmax(self.logits(original[self.name]) / self.temperature, 1)
         white = np.sqrt(p) * noise.reshape(p.shape)
         rows = (white - p * white.sum(1, keepdims=True)) / (self.temperature * np.sqrt(len(p)))
-        result = rows.reshape(reference.shape) / (np.maximum(reference, 1e-30) if self.kind == "probabilities" else 1)
-        result = np.moveaxis(result, -1, self.axis)
+        result = self._pulled_back(rows, original[self.name])
         if self.guard:
             independent = np.random.default_rng(int(abs(noise.flat[0]) * 1e6)).standard_normal(noise.shape)
             result = result + np.sqrt(self.steering) * self.guard.cotangent(original, independent)
         return np.asarray(result)
+
+    def gradient(self, original: Feed, value: Array) -> Array:
+        wanted = softmax(self.logits(original[self.name]) / self.temperature, 1)
+        guard = self.steering * self.guard.gradient(original, value) if self.guard else 0
+        return np.asarray(self.towards(wanted, value, self.temperature) + guard)
+
+    def towards(self, wanted: Array, value: Array, temperature: float) -> Array:
+        """The gradient of the mean cross-entropy with the rows of probabilities `wanted`."""
+        rows = (softmax(self.logits(value) / temperature, 1) - wanted) / (temperature * len(wanted))
+        return self._pulled_back(rows, value)
+
+    def _pulled_back(self, rows: Array, value: Array) -> Array:
+        """A gradient at the rows of logits as one at the output."""
+        result = np.moveaxis(rows.reshape(np.moveaxis(value, self.axis, -1).shape), -1, self.axis)
+        return result / np.maximum(value, 1e-30) if self.kind == "probabilities" else result
 
     def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
         same = original[self.name].argmax(self.axis) == value.argmax(self.axis)
@@ -169,10 +191,14 @@ def bernoulli_curvature(p: Array) -> Array:
     return np.asarray(1 / np.maximum(p * (1 - p), TINY))
 
 
+def bernoulli_slope(p: Array, q: Array) -> Array:
+    return np.asarray((q - p) * bernoulli_curvature(q))
+
+
 class Scores(Measure):
     """Bernoulli KL of independent probabilities, for each expected positive, so that background doesn't dilute it."""
 
-    kind, limit, agreement_name = "scores", 0.02, "decisions kept"
+    kind, limit, agreement_name, summed = "scores", 0.02, "decisions kept", True
 
     def __init__(self, name: str, examples: Sequence[Array]) -> None:
         super().__init__(name)
@@ -189,6 +215,9 @@ class Scores(Measure):
     def cotangent(self, original: Feed, noise: Array) -> Array:
         return np.asarray(noise * np.sqrt(bernoulli_curvature(original[self.name]) / self.positives))
 
+    def gradient(self, original: Feed, value: Array) -> Array:
+        return bernoulli_slope(original[self.name], value) / self.positives
+
     def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
         before, after = original[self.name] > 0.5, value > 0.5
         return float((before & after).sum()), float((before | after).sum())
@@ -204,6 +233,9 @@ class Labels(Measure):
 
     def cotangent(self, original: Feed, noise: Array) -> Array:
         return np.zeros_like(noise)
+
+    def gradient(self, original: Feed, value: Array) -> Array:
+        return np.zeros_like(value)
 
     def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
         return float(np.sum(original[self.name] == value)), value.size

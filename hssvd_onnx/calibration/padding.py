@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hssvd_onnx.arrays import Array, Feed, Shape
+from hssvd_onnx.arrays import Array, Feed, Shape, is_float
 from hssvd_onnx.calibration.samples import Dataset, Samples
 from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.model import Graph, declared_shape
@@ -41,7 +41,7 @@ def without_padding(graph: Graph, session: Session, data: Dataset) -> Dataset:
     except ModelError:
         return data
     for name, value in cut.items():
-        if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        if not is_float(value):
             return data
         whole = padded[name][tuple(map(slice, np.shape(value)))]
         if whole.shape != value.shape or not np.allclose(whole, value, 1e-3, 1e-3 * np.abs(value).max(initial=0)):

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import numpy as np
@@ -18,6 +18,7 @@ from hssvd_onnx.errors import DataError
 MIN_SAMPLES = 32
 """The least number of distinct samples that a lossy rewrite needs."""
 MAX_FIT, MAX_HELD_OUT = 1024, 256
+MOST_TO_TRAIN = 1_000_000, 2048
 _Record = tuple[int, list[tuple[str, Shape, np.dtype[Any]]]]
 
 
@@ -26,12 +27,13 @@ class _Spill:
 
     def __init__(self) -> None:
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.raw.close)  # what a full disk left in the buffer is of no use
 
     def write(self, feed: Feed) -> _Record:
         offset = self._file.seek(0, 2)
         try:
             self._file.writelines(value.tobytes() for value in feed.values())
+            self._file.flush()
         except OSError as error:
             raise DataError(f"can't keep the samples in {tempfile.gettempdir()}: {error.strerror}") from error
         return offset, [(name, value.shape, value.dtype) for name, value in feed.items()]
@@ -77,39 +79,59 @@ class Dataset:
     held_out: Sequence[Feed]
     count: int
     """Distinct samples read."""
+    read: int
+    """Samples read, with their duplicates."""
+    places: tuple[Sequence[int], Sequence[int]]
+    """Where each sample of the two parts stood among those read."""
+    digest: str
+    """Of the samples, in any order."""
     stream: Stream | None = None
     """For a streaming model. The samples counted and held out are then whole sequences."""
+
+    @property
+    def usual(self) -> "Dataset":
+        """The samples that are kept where nothing is trained."""
+        return replace(self, fit=self.fit[:MAX_FIT], held_out=self.held_out[:MAX_HELD_OUT])
 
     def require(self, least: int, purpose: str) -> None:
         if self.count < least:
             raise DataError(f"too few samples: {purpose} needs {least} different ones, and the data has {self.count}")
 
 
-def split(feeds: Iterable[Feed], hold_out: bool = True) -> Dataset:
+def split(feeds: Iterable[Feed], hold_out: bool = True, whole: bool = False) -> Dataset:
     """Hold out a fifth by a hash of content, and keep the samples of each part whose hashes are largest.
 
     So neither the order of the data nor its duplicates matter, and any prefix of a part is a random subset.
     """
-    spill, first = _Spill(), None
+    spill, first, place = _Spill(), None, 0
     seen: set[int] = set()
-    parts: tuple[list[tuple[int, _Record]], ...] = ([], [])
-    for feed in feeds:
+    parts: tuple[list[tuple[int, int, _Record]], ...] = ([], [])
+    for place, feed in enumerate(feeds):
         first = first or feed
         key = _digest(feed)
         if key in seen:
             continue
         seen.add(key)
-        heap, cap = (parts[1], MAX_HELD_OUT) if hold_out and key % 5 == 0 else (parts[0], MAX_FIT)
-        if len(heap) < cap:
-            heapq.heappush(heap, (key, spill.write(feed)))
-        elif key > heap[0][0]:
-            heapq.heapreplace(heap, (key, spill.write(feed)))
+        side = hold_out and key % 5 == 0
+        if len(parts[side]) < (MOST_TO_TRAIN if whole else (MAX_FIT, MAX_HELD_OUT))[side]:
+            heapq.heappush(parts[side], (key, place, spill.write(feed)))
+        elif key > parts[side][0][0]:
+            heapq.heapreplace(parts[side], (key, place, spill.write(feed)))
     if first is None:
         raise DataError("the calibration data holds no samples")
-    fit, held_out = ([record for _, record in sorted(heap, reverse=True)] for heap in parts)
+    fit, held_out = (sorted(heap, reverse=True) for heap in parts)
     while hold_out and len(held_out) < min(3, len(seen) // 2):  # by chance, a small set can have next to none
         held_out.append(fit.pop())
-    return Dataset(first, Samples(fit or held_out, spill), Samples(held_out or fit, spill), len(seen))
+    fit, held_out = fit or held_out, held_out or fit
+    return Dataset(
+        first,
+        Samples([record for *_, record in fit], spill),
+        Samples([record for *_, record in held_out], spill),
+        len(seen),
+        place + 1,
+        ([entry[1] for entry in fit], [entry[1] for entry in held_out]),
+        f"{sum(seen):x}",
+    )
 
 
 def _digest(feed: Feed) -> int:

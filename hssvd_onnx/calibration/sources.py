@@ -2,6 +2,7 @@
 
 import math
 import os
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -79,7 +80,7 @@ class Reader:
 
     def _path(self, path: Path) -> Iterator[Any]:
         suffix = path.suffix.lower()
-        with _reading(path):
+        with reading(path):
             if path.is_dir():
                 visible = (f for f in path.rglob("*") if not any(p.startswith(".") for p in f.relative_to(path).parts))
                 files = sorted(file for file in visible if file.suffix.lower() in SUFFIXES | _ARRAYS)
@@ -106,7 +107,10 @@ class Reader:
         files = []
         for entry in (entry.strip('"').replace("\\", "/") for entry in entries):
             # os.path, unlike pathlib, takes a sentence too long for a file name as a file that isn't there.
-            found = next(filter(os.path.isfile, (listing.parent / entry, Path(entry))), None)
+            # macOS and Linux spell an accent in different ways.
+            spellings = (entry, unicodedata.normalize("NFC", entry), unicodedata.normalize("NFD", entry))
+            places = (folder / name for folder in (listing.parent, Path()) for name in spellings)
+            found = next(filter(os.path.isfile, places), None)
             if found is None:
                 raise DataError(f"{listing} lists {entry[:80]!r}, which is not a file (sentences need --tokenizer)")
             files.append(found)
@@ -114,7 +118,7 @@ class Reader:
 
     def _files(self, files: list[Path]) -> Any:
         if files[0].suffix.lower() == ".npz":
-            with _reading(files[0]), np.load(files[0], allow_pickle=False) as archive:
+            with reading(files[0]), np.load(files[0], allow_pickle=False) as archive:
                 return dict(archive)
         if len(files) != len(self._required):
             raise DataError(f"the model has the inputs {self._required}, but a sample is {len(files)} file: {files[0]}")
@@ -123,7 +127,7 @@ class Reader:
             if file.suffix.lower() != ".npy":
                 feed[name] = read_image(file, name, self.shapes[name], self.dtypes[name], self.how)
                 continue
-            with _reading(file):
+            with reading(file):
                 feed[name] = np.load(file, allow_pickle=False)
         return feed
 
@@ -178,7 +182,7 @@ def takes_images(graph: Graph) -> bool:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

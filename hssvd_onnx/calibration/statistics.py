@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hssvd_onnx.arrays import Array, Feed, Shape
-from hssvd_onnx.calibration.drift import Judge, is_differentiable
+from hssvd_onnx.arrays import Array, Feed, Shape, is_float
+from hssvd_onnx.calibration.drift import Judge
 from hssvd_onnx.calibration.gradients import Gradients
 from hssvd_onnx.calibration.padding import real_tokens
 from hssvd_onnx.errors import ModelError
@@ -31,8 +32,11 @@ class LayerStatistics:
     groups: list[Weighting]
     importance: list[Array]
     """For each of the first samples, the share of its output positions in the gradient."""
-    usual: Array | None
-    """Their mean, where every sample has the same positions."""
+
+    @cached_property
+    def usual(self) -> Array | None:
+        """Their mean, where every sample has the same positions."""
+        return np.mean(self.importance, 0) if len({len(weights) for weights in self.importance}) == 1 else None
 
     def weights(self, index: int, feed: Feed, layer: Layer, shape: Shape) -> Array:
         """How much each output position of a sample matters. It sums to one."""
@@ -59,7 +63,7 @@ def draw(weights: Array, count: int, rng: np.random.Generator) -> tuple[Array, A
 
 
 def _uniform(feed: Feed, layer: Layer, shape: Shape) -> Array:
-    real = None if layer.op == "Conv" else real_tokens(feed, shape)
+    real = None if layer.is_conv else real_tokens(feed, shape)
     weights = np.ones(layer.positions(shape), np.float32) if real is None else real.ravel().astype(np.float32)
     return np.asarray(weights / max(weights.sum(), 1))
 
@@ -120,20 +124,25 @@ class _Accumulator:
         count = len(self.importance)
         groups = [m.weighting(metric / count) for m, metric in zip(self.moments, self.metrics, strict=True)]
         del self.moments, self.metrics
-        same = len({len(weights) for weights in self.importance}) == 1
-        return LayerStatistics(groups, self.importance, np.mean(self.importance, 0) if same else None)
+        return LayerStatistics(groups, self.importance)
 
 
 def collect(
-    graph: Graph, layers: Sequence[Layer], samples: Sequence[Feed], judge: Judge | None, seed: int, progress: Progress
+    graph: Graph,
+    layers: Sequence[Layer],
+    samples: Sequence[Feed],
+    judge: Judge | None,
+    seed: int,
+    provider: str,
+    progress: Progress,
 ) -> Statistics:
     """Stream the samples through the model once. Without a `judge` there are no gradients: every error counts alike."""
     tensors = [layer.output for layer in layers]
-    forward = Session(graph, [*graph.outputs, *(layer.input for layer in layers), *tensors])
+    forward = Session(graph, [*graph.outputs, *(layer.input for layer in layers), *tensors], provider=provider)
     reverse, only, failure = None, None, ""
     if judge:
         try:
-            reverse, only = _differentiate(graph, tensors, samples, forward)
+            reverse, only = _differentiate(graph, tensors, samples, forward, provider)
         except ModelError as error:
             failure = str(error)
     accumulators = [_Accumulator(layer, len(samples)) for layer in layers]
@@ -142,9 +151,7 @@ def collect(
         rng, feed = np.random.default_rng([seed, index]), samples[index]
         values, gradients = feed | forward(feed), {}
         if reverse and judge and only in (None, _shapes(feed)):
-            gradients = reverse(
-                values, dict(judge.cotangents(feed, {name: values[name] for name in graph.outputs}, rng))
-            )
+            gradients = reverse(values, judge.cotangents(feed, {name: values[name] for name in graph.outputs}, rng))
         return [a.observe(values, gradients.get(a.layer.output), rng) for a in accumulators]
 
     with threadpool_limits(1):
@@ -161,16 +168,16 @@ def _shapes(feed: Feed) -> Shape:
 
 
 def _differentiate(
-    graph: Graph, tensors: Sequence[str], samples: Sequence[Feed], forward: Session
+    graph: Graph, tensors: Sequence[str], samples: Sequence[Feed], forward: Session, provider: str
 ) -> tuple[Gradients, Shape | None]:
     """The reverse graph, and the one shape of sample that it takes, if it can't be made to take them all."""
 
     def build(indices: set[int]) -> Gradients:
         examples = [samples[index] | forward(samples[index]) for index in sorted(indices)]
-        seeded = [name for name in graph.outputs if is_differentiable(examples[0][name])]
+        seeded = [name for name in graph.outputs if is_float(examples[0][name])]
         if not seeded:
             raise ModelError("no output is a tensor of floats")
-        return Gradients(graph, tensors, seeded, examples)
+        return Gradients(graph, tensors, seeded, examples, provider)
 
     shapes = list(map(_shapes, samples))
     try:

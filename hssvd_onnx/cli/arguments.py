@@ -7,6 +7,8 @@ from typing import Annotated, Any, TypeVar
 from typer import Argument, Option
 
 from hssvd_onnx.errors import UsageError
+from hssvd_onnx.files import cache_folder
+from hssvd_onnx.plugins import load
 
 T = TypeVar("T")
 
@@ -18,6 +20,11 @@ def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> A
 Model = Annotated[Path, Argument(help="An ONNX model.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 Reports = Annotated[list[Path] | None, Option("--report", metavar="FILE.json", help="Write a report.")]
+Pages = Annotated[list[Path] | None, Option("--report", metavar="FILE.html|FILE.json", help="Write a report.")]
+Skip = Annotated[list[str] | None, Option(help="Leave these layers alone.", metavar="GLOB")]
+Only = Annotated[list[str] | None, Option(help="Change only these layers.", metavar="GLOB")]
+Weights = Annotated[str, Option(help="How weights are stored.", metavar="fp16|keep")]
+Passes = Annotated[list[str] | None, Option("--pass", help="An exact pass of your own.", metavar="FILE.py:NAME")]
 
 Calib = Annotated[
     Path | None, _option("Data", "Sample inputs: a folder, dataset.txt, .npy, .npz or sentences.", "DATA")
@@ -35,13 +42,29 @@ Std = Annotated[str | None, _option("Data", "The deviation of each channel, from
 Bgr = Annotated[bool, _option("Data", "The model takes blue first.", None, "--bgr")]
 Resize = Annotated[str | None, _option("Data", "How images are fitted to the input.", "crop|stretch|letterbox")]
 Tokenizer = Annotated[Path | None, _option("Data", "A tokenizer.json, for a file of sentences.", "FILE")]
+Labels = Annotated[Path | None, _option("Data", "A label for each sample, to train on.", "FILE.npy")]
+Provider = Annotated[str, _option("Data", "Where onnxruntime gathers the statistics.", "cpu|cuda")]
+Cache = Annotated[bool, Option(help="Reuse statistics between runs.", envvar="HSSVD_CACHE", rich_help_panel="Data")]
 
 Flops = Annotated[float | None, _option("Budget", "The share of MACs to keep.", "F")]
 Size = Annotated[float | None, _option("Budget", "The share of parameters to keep.", "F")]
 Latency = Annotated[float | None, _option("Budget", "The share of time on the target to keep.", "F")]
 MaxDrift = Annotated[float | None, _option("Budget", "The most drift that any output may have.", "D")]
+Eval = Annotated[
+    str | None, _option("Budget", "Your own metric of a model; higher is better.", "FILE.py:NAME", "--eval")
+]
+MaxDrop = Annotated[float | None, _option("Budget", "The most that your metric may fall.", "D")]
 
-Target = Annotated[str | None, _option("Target", "cpu or rk3588; export also takes the toolkit's other chips.", "NAME")]
+Method = Annotated[
+    str, _option("Method", "auto, factorize, narrow, svd, balf, hssvd, kcpstack, tucker, tucker-pca or htt.", "NAME")
+]
+Ranks = Annotated[str | None, _option("Method", "Ranks for hssvd, kcpstack or htt.", "R,RA,RB")]
+Mse = Annotated[float | None, _option("Method", "For hssvd, the mean squared error of each weight.", "E")]
+Alpha = Annotated[float | None, _option("Method", "For htt, the share of outputs that stays dense: 0.25.", "F")]
+Shortcut = Annotated[bool, _option("Method", "For kcpstack, put a shortcut around each pair.", None, "--shortcut")]
+Finetune = Annotated[str | None, _option("Method", "Then train for at most this long.", "10m")]
+
+Target = Annotated[str | None, _option("Target", "cpu, rk3588 or FILE.py:NAME; export takes other chips too.", "NAME")]
 Dtype = Annotated[str | None, _option("Target", "What the NPU computes in: i8 for images with data, else fp.", "i8|fp")]
 Outputs = Annotated[list[str] | None, _option("Target", "Cut the graph at these tensors.", "NAME...")]
 Head = Annotated[str, _option("Target", "raw cuts a YOLO detector to the model zoo's layout.", "keep|raw")]
@@ -82,6 +105,24 @@ def data_options(given: dict[str, Any]) -> dict[str, Any]:
         "states": pairs("--state", given["state"], "OUT=IN"),
         "preprocessing": Preprocessing(given["preset"], mean, std, given["bgr"], given["resize"], given["tokenizer"]),
         "max_drift": given["max_drift"],
+    }
+
+
+def target(text: str | None) -> Any:
+    return load("--target", text) if text and ":" in text else text or "cpu"
+
+
+def optimize_options(given: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `Options`, from those of a command's parameters that it has."""
+    plain = "flops size latency dtype method weights head seed finetune labels mse alpha shortcut max_drop provider"
+    return data_options(given) | {
+        **{name: given[name] for name in plain.split() if name in given},
+        **{name: given[name] or () for name in ("skip", "only", "outputs")},
+        "target": target(given["target"]),
+        "ranks": None if given["ranks"] is None else numbers("--ranks", given["ranks"], int),
+        "evaluate": load("--eval", given["evaluate"]) if given["evaluate"] else None,
+        "rewrites": [load("--pass", text) for text in given["passes"] or ()],
+        "cache": cache_folder() / "statistics" if given["cache"] else None,
     }
 
 

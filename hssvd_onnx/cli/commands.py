@@ -29,14 +29,25 @@ def optimize(
     size: arg.Size = None,
     latency: arg.Latency = None,
     max_drift: arg.MaxDrift = None,
+    evaluate: arg.Eval = None,
+    max_drop: arg.MaxDrop = None,
     target: arg.Target = None,
     dtype: arg.Dtype = None,
-    method: Annotated[str, typer.Option(help="auto, factorize, narrow, svd or balf.", metavar="NAME")] = "auto",
-    skip: Annotated[list[str] | None, typer.Option(help="Leave these layers alone.", metavar="GLOB")] = None,
-    only: Annotated[list[str] | None, typer.Option(help="Change only these layers.", metavar="GLOB")] = None,
-    weights: Annotated[str, typer.Option(help="How weights are stored.", metavar="fp16|keep")] = "fp16",
+    method: arg.Method = "auto",
+    ranks: arg.Ranks = None,
+    mse: arg.Mse = None,
+    alpha: arg.Alpha = None,
+    shortcut: arg.Shortcut = False,
+    finetune: arg.Finetune = None,
+    labels: arg.Labels = None,
+    skip: arg.Skip = None,
+    only: arg.Only = None,
+    weights: arg.Weights = "fp16",
+    passes: arg.Passes = None,
     seed: int = 0,
-    report: arg.Reports = None,
+    report: arg.Pages = None,
+    provider: arg.Provider = "cpu",
+    cache: arg.Cache = True,
     input_shape: arg.InputShapes = None,
     output_kind: arg.OutputKinds = None,
     state: arg.States = None,
@@ -55,30 +66,115 @@ def optimize(
 ) -> None:
     """Make a model smaller and faster."""
     given = dict(locals())
-    from hssvd_onnx import pipeline
     from hssvd_onnx.cli import summary
     from hssvd_onnx.graph.io import save_model
-    from hssvd_onnx.options import Options
 
     to_rknn = output.suffix.lower() == ".rknn"
-    target = target or ("rk3588" if to_rknn else "cpu")
+    given["target"] = target or ("rk3588" if to_rknn else "cpu")
     # The cut is made once, by `optimize`.
-    export_options = _export_options(given | {"target": target, "outputs": None, "head": "keep"}) if to_rknn else None
-    chosen = {name: given[name] for name in ("flops", "size", "latency", "dtype", "method", "weights", "head", "seed")}
-    options = Options(
-        **arg.data_options(given), **chosen, target=target, skip=skip or (), only=only or (), outputs=outputs or ()
-    )
+    export_options = _export_options(given | {"outputs": None, "head": "keep"}) if to_rknn else None
     onnx_output = output.with_suffix(".onnx") if to_rknn else output
-    _check_files(given, list(dict.fromkeys([output, onnx_output])))
+    _check_files(given, list(dict.fromkeys([output, onnx_output])), ".json", ".html")
+    options = arg.optimize_options(given)
     with progress_bar() as progress:
-        optimized, result = pipeline.run(model, calib, options, progress)
+        optimized, result = hssvd_onnx.optimize(model, calib, progress=progress, checkpoint=onnx_output, **options)
     save_model(optimized, onnx_output)
-    _write_reports(report, result)
+    _write_reports(given, result)
     summary.optimized(result, onnx_output)
     if export_options:
         exported = _export(optimized, output, calib, export_options)
-        _write_reports(report, result, export=exported)
+        _write_reports(given, result, export=exported)
         summary.exported(exported, output)
+
+
+@app.command()
+def sweep(
+    model: arg.Model,
+    calib: arg.Calib = None,
+    budget: Annotated[str, typer.Option(help="What the shares are of.", metavar="flops|size|latency")] = "flops",
+    shares: Annotated[str | None, typer.Option(help="By default 0.9 down to 0.2.", metavar="F,F,...")] = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="A folder for the models.")] = None,
+    json: arg.Json = False,
+    max_drift: arg.MaxDrift = None,
+    evaluate: arg.Eval = None,
+    max_drop: arg.MaxDrop = None,
+    target: arg.Target = None,
+    dtype: arg.Dtype = None,
+    method: arg.Method = "auto",
+    ranks: arg.Ranks = None,
+    alpha: arg.Alpha = None,
+    shortcut: arg.Shortcut = False,
+    finetune: arg.Finetune = None,
+    labels: arg.Labels = None,
+    skip: arg.Skip = None,
+    only: arg.Only = None,
+    weights: arg.Weights = "fp16",
+    passes: arg.Passes = None,
+    seed: int = 0,
+    report: arg.Pages = None,
+    provider: arg.Provider = "cpu",
+    cache: arg.Cache = True,
+    input_shape: arg.InputShapes = None,
+    output_kind: arg.OutputKinds = None,
+    state: arg.States = None,
+    preset: arg.Preset = None,
+    mean: arg.Mean = None,
+    std: arg.Std = None,
+    bgr: arg.Bgr = False,
+    resize: arg.Resize = None,
+    tokenizer: arg.Tokenizer = None,
+    outputs: arg.Outputs = None,
+    head: arg.Head = "keep",
+) -> None:
+    """Show drift against MACs, size and time for a range of budgets."""
+    given = dict(locals())
+    from hssvd_onnx.cli import summary
+
+    _check_files(given, [], ".json", ".html")
+    options = arg.optimize_options(given) | ({"shares": arg.numbers("--shares", shares, float)} if shares else {})
+    with progress_bar() as progress:
+        result = hssvd_onnx.sweep(model, calib, budget=budget, folder=output, progress=progress, **options)
+    _write_reports(given, result)
+    print(hssvd_onnx.to_json(result), end="") if json else summary.swept(result)
+
+
+@app.command()
+def finetune(
+    model: Annotated[Path, typer.Argument(help="The optimized ONNX model.", show_default=False)],
+    teacher: Annotated[Path, typer.Option(help="The original model.", show_default=False)],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The .onnx file to write.", show_default=False)],
+    calib: arg.Calib = None,
+    labels: arg.Labels = None,
+    time: Annotated[str, typer.Option(help="The longest that it may take.", metavar="90s|10m|2h")] = "10m",
+    max_drift: arg.MaxDrift = None,
+    skip: arg.Skip = None,
+    only: arg.Only = None,
+    seed: int = 0,
+    report: arg.Reports = None,
+    input_shape: arg.InputShapes = None,
+    output_kind: arg.OutputKinds = None,
+    state: arg.States = None,
+    preset: arg.Preset = None,
+    mean: arg.Mean = None,
+    std: arg.Std = None,
+    bgr: arg.Bgr = False,
+    resize: arg.Resize = None,
+    tokenizer: arg.Tokenizer = None,
+) -> None:
+    """Train an optimized model to give its original's outputs. Its size and speed stay as they are."""
+    given = dict(locals())
+    from hssvd_onnx.cli import summary
+    from hssvd_onnx.graph.io import save_model
+
+    _check_files(given, [output], ".json")
+    options = arg.data_options(given) | {"skip": skip or (), "only": only or (), "seed": seed, "labels": labels}
+    with progress_bar() as progress:
+        trained, result = hssvd_onnx.finetune(
+            model, teacher, calib, time=time, checkpoint=output, progress=progress, **options
+        )
+    save_model(trained, output)
+    _write_reports(given, result)
+    summary.finetuned(result, output)
 
 
 @app.command()
@@ -92,7 +188,7 @@ def inspect(
     """List a model's layers, their cost, and why any can't be factorized."""
     from hssvd_onnx.cli import summary
 
-    result = hssvd_onnx.inspect(model, target=target or "cpu", dtype=dtype, input_shapes=arg.shapes(input_shape))
+    result = hssvd_onnx.inspect(model, target=arg.target(target), dtype=dtype, input_shapes=arg.shapes(input_shape))
     print(hssvd_onnx.to_json(result), end="") if json else summary.inspected(result)
 
 
@@ -158,9 +254,9 @@ def export(
     from hssvd_onnx.cli import summary
 
     options = _export_options(given)
-    _check_files(given, [output])
+    _check_files(given, [output], ".json")
     result = _export(model, output, calib, options)
-    _write_reports(report, result)
+    _write_reports(given, result)
     summary.exported(result, output)
 
 
@@ -187,16 +283,21 @@ def _export_options(given: dict[str, Any]) -> "ExportOptions":
     )
 
 
-def _check_files(given: dict[str, Any], written: list[Path]) -> None:
-    from hssvd_onnx.graph.io import model_files
+def _check_files(given: dict[str, Any], written: list[Path], *formats: str) -> None:
+    from hssvd_onnx.graph.io import data_path, model_files
 
     reports = given["report"] or []
-    if wrong := [path for path in reports if path.suffix.lower() != ".json"]:
-        raise UsageError(f"--report writes .json files, not {wrong[0].name}")
-    check_outputs([*written, *reports], [*model_files(given["model"]), given["calib"], given["tokenizer"]])
+    if wrong := [path for path in reports if path.suffix.lower() not in formats]:
+        raise UsageError(f"--report writes {' or '.join(formats)} files, not {wrong[0].name}")
+    models = [file for name in ("model", "teacher") if name in given for file in model_files(given[name])]
+    check_outputs(
+        [*written, *map(data_path, written), *reports], [*models, *map(given.get, ("calib", "tokenizer", "labels"))]
+    )
 
 
-def _write_reports(paths: list[Path] | None, result: Any, **parts: Any) -> None:
-    for path in paths or ():
+def _write_reports(given: dict[str, Any], result: Any, **parts: Any) -> None:
+    for path in given["report"] or ():
+        is_page = path.suffix.lower() == ".html"
+        text = hssvd_onnx.to_html(result, given["model"].name) if is_page else hssvd_onnx.to_json(result, **parts)
         with atomic(path) as scratch:
-            scratch.write_text(hssvd_onnx.to_json(result, **parts), "utf-8")
+            scratch.write_text(text, "utf-8", "backslashreplace")

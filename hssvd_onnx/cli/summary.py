@@ -9,31 +9,23 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hssvd_onnx import figures
 from hssvd_onnx.calibration.drift import OutputDrift
 from hssvd_onnx.cli.terminal import printable
 from hssvd_onnx.exporting import ExportReport
+from hssvd_onnx.figures import si
 from hssvd_onnx.inspection import Inspection
-from hssvd_onnx.report import Report
+from hssvd_onnx.report import FinetuneReport, Report, Sweep
 from hssvd_onnx.verification import Verification
 
 _MOST_OUTPUTS = 6
 
 
 def optimized(report: Report, path: Path) -> None:
-    before, after = report.before, report.after
-    time = "time, measured on one thread" if report.time_is == "measured" else f"time, estimated on {report.target}"
-    rows = [
-        ("file", before.bytes, after.bytes, "B"),
-        (time, before.time_us / 1e6, after.time_us / 1e6, "s"),
-        *([("predicted cycles", before.cycles, after.cycles or 0, "")] if before.cycles else []),
-        ("MACs", before.macs, after.macs, ""),
-        ("parameters", before.parameters, after.parameters, ""),
-    ]
-    _table(
-        ("", "before", "after", "kept"),
-        ((name, _si(old, unit), _si(new, unit), f"{new / old:.0%}" if old else "") for name, old, new, unit in rows),
-    )
+    _table(*figures.totals(report))
     _drifts(report.outputs, report.held_out)
+    if report.training:
+        _line(figures.trained(report.training))
     forms = Counter(layer.form for layer in report.layers)
     _line("Layers: " + (", ".join(f"{count} {form}" for form, count in forms.most_common()) or "none with weights"))
     if report.exact:
@@ -41,7 +33,7 @@ def optimized(report: Report, path: Path) -> None:
             "Exact: " + ", ".join(f"{name.replace('_', ' ')} ({len(layers)})" for name, layers in report.exact.items())
         )
     if report.float16_bytes_saved:
-        _line(f"float16 saved {_si(report.float16_bytes_saved, 'B')}. onnxruntime's quantizer needs --weights keep.")
+        _line(f"float16 saved {si(report.float16_bytes_saved, 'B')}. onnxruntime's quantizer needs --weights keep.")
     _notes(report.notes)
     _line(f"Wrote {path}")
 
@@ -52,16 +44,16 @@ def inspected(result: Inspection) -> None:
             x.name,
             x.op,
             f"{x.inputs}→{x.outputs} {'×'.join(map(str, x.kernel))}".strip(),
-            _si(x.macs),
-            _si(x.parameters or 0),
-            _si((x.estimated_us or 0) / 1e6, "s"),
+            si(x.macs),
+            si(x.parameters or 0),
+            si((x.estimated_us or 0) / 1e6, "s"),
             x.reason,
         )
         if x.macs is not None
         else (x.name, x.op, "", "", "", "", x.reason)
         for x in result.layers
     )
-    _table(("layer", "op", "shape", "MACs", "weights", "est. time", "left alone because"), rows)
+    _table(("layer", "op", "shape", "MACs", "weights", "est. time", "left alone because"), *rows)
     for description, count in Counter(result.attention.values()).items():
         _line(f"{count} attention blocks: {description}")
     totals, shapes = (
@@ -69,8 +61,8 @@ def inspected(result: Inspection) -> None:
         ", ".join(f"{name}={','.join(map(str, shape))}" for name, shape in result.input_shapes.items()),
     )
     _line(
-        f"{_si(totals.macs)} MACs, {_si(totals.parameters)} parameters, "
-        f"an estimated {_si(totals.time_us / 1e6, 's')} on {result.target}, at {shapes}"
+        f"{si(totals.macs)} MACs, {si(totals.parameters)} parameters, "
+        f"an estimated {si(totals.time_us / 1e6, 's')} on {result.target}, at {shapes}"
     )
 
 
@@ -82,10 +74,10 @@ def verified(result: Verification) -> None:
 
 
 def exported(report: ExportReport, path: Path) -> None:
-    estimate = f", an estimated {_si(report.estimated_us / 1e6, 's')} on one NPU core" if report.estimated_us else ""
+    estimate = f", an estimated {si(report.estimated_us / 1e6, 's')} on one NPU core" if report.estimated_us else ""
     _line(
-        f"{report.target}, {report.dtype}: {_si(report.bytes, 'B')}, "
-        f"{_si(report.compiler_cycles)} compiler cycles{estimate}"
+        f"{report.target}, {report.dtype}: {si(report.bytes, 'B')}, "
+        f"{si(report.compiler_cycles)} compiler cycles{estimate}"
     )
     _drifts(report.outputs, report.held_out, "simulated ")
     on_cpu = Counter(layer.partition(":")[0] for layer in report.cpu_layers)
@@ -96,34 +88,29 @@ def exported(report: ExportReport, path: Path) -> None:
     _line(f"Wrote {path}. The board needs librknnrt.so {report.toolkit_version} or later.")
 
 
+def finetuned(report: FinetuneReport, path: Path) -> None:
+    _drifts(report.before, report.held_out, "before: ")
+    _drifts(report.outputs, report.held_out, "after: ")
+    _line(figures.trained(report.training))
+    _line(f"Wrote {path}")
+
+
+def swept(sweep: Sweep) -> None:
+    if table := figures.points(sweep):
+        _table(*table)
+    reasons = (point.reason for point in sweep.points if point.reason)
+    _notes(dict.fromkeys([*reasons, *(note for x in sweep.points if x.report for note in x.report.notes)]))
+    _line(figures.verdict(sweep))
+    for point in (point for point in sweep.points if point.file):
+        _line(f"Wrote {point.file}")
+
+
 def _drifts(drifts: Sequence[OutputDrift], samples: int, source: str = "") -> None:
     worst = sorted(drifts, key=lambda drift: -drift.upper / drift.limit)[:_MOST_OUTPUTS]
-    rows = [
-        (
-            x.name,
-            x.kind,
-            f"{x.drift:.3g}",
-            f"{x.upper:.3g}",
-            f"{x.limit:.3g}",
-            "" if x.agreement is None else f"{x.agreement:.1%} {x.agreement_name}",
-        )
-        for x in drifts
-        if x in worst
-    ]
-    if rows:
-        _table(
-            (
-                "output",
-                "kind",
-                f"{source}drift",
-                "at most",
-                "limit",
-                f"on {samples} held-out samples" if samples else "",
-            ),
-            rows,
-        )
-    if len(drifts) > len(rows):
-        _line(f"and {len(drifts) - len(rows)} outputs that are further from their limits")
+    if worst:
+        _table(*figures.drifts([drift for drift in drifts if drift in worst], samples, source))
+    if len(drifts) > len(worst):
+        _line(f"and {len(drifts) - len(worst)} outputs that are further from their limits")
 
 
 def _notes(notes: Iterable[str]) -> None:
@@ -131,7 +118,7 @@ def _notes(notes: Iterable[str]) -> None:
         _line(f"Note: {note}.")
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def _table(headers: Sequence[str], *rows: Sequence[str]) -> None:
     table, console = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False), Console()
     for header in headers:
         table.add_column(header, overflow="fold")
@@ -144,9 +131,3 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def _line(text: str) -> None:
     print(printable(text))
-
-
-def _si(value: float, unit: str = "") -> str:
-    steps = ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""), (1e-3, "m"), (1e-6, "µ"))
-    scale, prefix = next((step for step in steps if value >= 0.9995 * step[0]), (1, ""))
-    return f"{value / scale:.3g} {prefix}{unit}".strip()

@@ -84,9 +84,7 @@ def varying(array: Array) -> list[int]:
 
 def find_attention(graph: Graph, trace: Trace, layers: Sequence[Layer]) -> Iterator[Attention]:
     linear = [
-        layer
-        for layer in layers
-        if layer.op != "Conv" and not (layer.transposed or layer.addend or layer.shared or layer.is_wide)
+        layer for layer in layers if not layer.is_conv and not (layer.transposed or layer.addend or layer.is_separate)
     ]
     writing, reading = {layer.output: layer for layer in linear}, {layer.nodes[0]: layer for layer in linear}
     for softmax in graph.nodes:

@@ -72,8 +72,8 @@ class CellWriter:
         self.hidden = np.asarray(graph.constant(node.inputs[2])).shape[2]
         self.batch_first = bool(node.attributes.get("layout"))
 
-    def write(self, factorized: Sequence[tuple[Direction, Array, Array]]) -> None:
-        """Each direction comes with its factors `A` and `B`, and with the bias that goes with them."""
+    def write(self, factorized: Sequence[tuple[Direction, str, str]]) -> None:
+        """Each direction comes with the tensors of its factors, as `[inputs, outputs]`, and has their bias."""
         op, node = self._op, self.node
         x = self._time_first(node.inputs[0])
         sizes = op("Shape", x)
@@ -92,12 +92,13 @@ class CellWriter:
         for index, (direction, first, second) in enumerate(factorized):
             given = [node.input(5), node.input(6)][: 2 if node.op == "LSTM" else 1]
             states = [op("Gather", self._time_first(name), np.array(index)) if name else zeros for name in given]
-            arrays = {"A": first.T, "B": second.T, "bias": direction.bias}
+            arrays = {"bias": direction.bias}
             if direction.candidate is not None:
                 arrays["candidate"] = direction.candidate.T
             if direction.peepholes is not None:
                 arrays |= dict(zip(("Pi", "Po", "Pf"), np.split(direction.peepholes, 3), strict=True))
             weights = {key: self.graph.store(f"{node.name}.{key}", v.astype(self.dtype)) for key, v in arrays.items()}
+            weights |= {"A": first, "B": second}
             loop = self._scan if self.steps is None else self._unroll
             results.append(loop(weights, sequences, states, direction.backwards))
         # Y is [steps, directions, batch, hidden], and each state [directions, batch, hidden].

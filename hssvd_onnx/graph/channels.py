@@ -50,7 +50,7 @@ class Hidden:
 
 def find_hidden(graph: Graph, trace: Trace, layers: Sequence[Layer], frozen: Sequence[Layer] = ()) -> Iterator[Hidden]:
     """`frozen` depthwise layers may not be changed, so nothing passes through them."""
-    plain = [layer for layer in layers if layer.groups == 1 and not (layer.shared or layer.is_wide)]
+    plain = [layer for layer in layers if layer.groups == 1 and not layer.is_separate]
     writing = {layer.output: layer for layer in plain if not layer.addend}
     reading = {layer.nodes[0]: layer for layer in plain if not layer.transposed}
     barred = {layer.nodes[0] for layer in frozen}
@@ -67,6 +67,8 @@ def _grow(
     tensors, writers, between = [start], [], []
     for name in tensors:
         node = graph.producers.get(name)
+        if name != start and any(reader in reading for reader in graph.readers(name)):
+            return None  # it could not be closed, and a residual stream would be followed all the way back
         if name in writing:
             writers.append(writing[name])
         elif node and _is_channelwise(graph, trace, node, axis, width):
@@ -87,7 +89,7 @@ def _grow(
 
 def _axis(layer: Layer, trace: Trace) -> int:
     """The axis of a layer's channels, counted from the end as broadcasting does."""
-    return 1 - len(trace.shapes[layer.output]) if layer.op == "Conv" else -1
+    return 1 - len(trace.shapes[layer.output]) if layer.is_conv else -1
 
 
 def _spans(shape: Sequence[int], axis: int) -> bool:

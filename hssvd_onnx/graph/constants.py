@@ -8,7 +8,19 @@ from onnx import helper, numpy_helper
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.graph.node import Node
 
-_FOLDED = {"Identity", "Transpose", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Concat", "Split", "Mul"}
+_FOLDED = {
+    "Identity",
+    "Transpose",
+    "Cast",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "Concat",
+    "Split",
+    "Mul",
+    "MatMul",
+}
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
@@ -34,6 +46,8 @@ def evaluate(node: Node, inputs: Feed, opset: int) -> list[Array]:
         return [inputs[node.inputs[0]].transpose(node.attributes.get("perm"))]
     if node.op == "Mul":
         return [np.asarray(inputs[node.inputs[0]] * inputs[node.inputs[1]])]
+    if node.op == "MatMul":
+        return [np.asarray(inputs[node.inputs[0]] @ inputs[node.inputs[1]])]
     if node.op == "Cast":
         return [inputs[node.inputs[0]].astype(helper.tensor_dtype_to_np_dtype(node.attributes["to"]))]
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed

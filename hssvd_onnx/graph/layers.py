@@ -1,4 +1,4 @@
-"""Conv, Gemm and MatMul nodes with constant weights, as one kind of thing: `y = W · patch(x) + b`."""
+"""Conv, ConvTranspose, Gemm and MatMul nodes with constant weights, as one thing: `y = W · patch(x) + b`."""
 
 import math
 from collections import Counter
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from onnx import FunctionProto
 
 from hssvd_onnx.arrays import Array, Shape
 from hssvd_onnx.graph.activations import Tail, find_tail
@@ -15,10 +16,9 @@ from hssvd_onnx.graph.node import Node, nested
 from hssvd_onnx.graph.window import Window
 from hssvd_onnx.linalg.moments import WIDEST
 
-PRODUCTS = ("Conv", "Gemm", "MatMul")
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _QUANTIZED = "it is quantized"
 _UNSUPPORTED = {
-    "ConvTranspose": "ConvTranspose is not factorized",
     "Einsum": "Einsum is not factorized",
     "RNN": "RNN is not factorized",
     **dict.fromkeys(("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"), _QUANTIZED),
@@ -36,6 +36,8 @@ class Factor:
     axes: Shape = ()
     """The spatial axes whose kernel, stride and padding this factor takes over from its layer."""
     bias: Array | None = None
+    source: str = ""
+    """A tensor of the graph to use in place of storing the matrix, with a kernel's columns in ONNX's order."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,10 @@ class Layer:
     @property
     def op(self) -> str:
         return self.nodes[0].op
+
+    @property
+    def is_conv(self) -> bool:
+        return bool(self.window.kernel)
 
     @property
     def input(self) -> str:
@@ -86,6 +92,11 @@ class Layer:
         return self.outputs // self.groups > WIDEST
 
     @property
+    def is_separate(self) -> bool:
+        """Whether it can't be narrowed or joined with others."""
+        return self.shared or self.is_wide
+
+    @property
     def transposed(self) -> bool:
         return bool(self.nodes[0].attributes.get("transA"))
 
@@ -99,25 +110,25 @@ class Layer:
 
     def positions(self, shape: Shape) -> int:
         """The number of pixels or tokens in an output of this shape."""
-        return shape[0] * math.prod(shape[2:]) if self.op == "Conv" else math.prod(shape[:-1])
+        return shape[0] * math.prod(shape[2:]) if self.is_conv else math.prod(shape[:-1])
 
     def patches(self, x: Array, at: Array) -> Array:
         """The rows that the weight multiplies at the output positions `at`: `[len(at), taps · channels]`."""
-        if self.op == "Conv":
+        if self.is_conv:
             return self.window.patches(x, at)
         x = x.T if self.transposed else x
         return np.asarray(x.reshape(-1, x.shape[-1])[at], np.float32)
 
     def rows(self, y: Array, at: Array) -> Array:
         """The channels, at the positions `at`, of a tensor laid out like the output."""
-        if self.op != "Conv":
+        if not self.is_conv:
             return np.asarray(y.reshape(-1, y.shape[-1])[at], np.float32)
         planes = y.reshape(*y.shape[:2], -1)
         return np.asarray(planes[at // planes.shape[2], :, at % planes.shape[2]], np.float32)
 
     def power(self, y: Array) -> Array:
         """The squared length, at every position, of a tensor laid out like the output."""
-        planes = y.reshape(*y.shape[:2], -1) if self.op == "Conv" else y.reshape(-1, y.shape[-1], 1)
+        planes = y.reshape(*y.shape[:2], -1) if self.is_conv else y.reshape(-1, y.shape[-1], 1)
         return np.asarray(np.einsum("ncp,ncp->np", planes, planes, dtype=np.float32)).ravel()
 
     def rewrite(self, graph: Graph, chain: Sequence[Factor], source: str = "") -> None:
@@ -131,9 +142,10 @@ class Layer:
         """Add the nodes of one factor. The last one inherits the names and metadata of the layer's own nodes."""
         product, bias = self.nodes[0], factor.bias
         attributes: dict[str, Any] = {}
-        weight = factor.matrix
-        if self.op == "Conv":
+        weight, op = factor.matrix, self.op
+        if self.is_conv:
             window = self.window.along(factor.axes)
+            op = "ConvTranspose" if window.extra else "Conv"
             weight, attributes = window.to_onnx(weight), window.attributes() | {"group": self.groups}
         elif self.op == "Gemm":
             flipped = self.transposed and source == self.input
@@ -142,7 +154,13 @@ class Layer:
                 bias = np.zeros(len(weight))
         else:
             weight = weight.T
-        inputs = [source, graph.store(f"{stem}.weight", weight.astype(self.dtype))]
+        if not factor.source:
+            stored = graph.store(f"{stem}.weight", weight.astype(self.dtype))
+        elif self.op == "MatMul":
+            stored = graph.emit("Transpose", [factor.source], f"{stem}.weight", perm=[1, 0])
+        else:
+            stored = graph.emit("Reshape", [factor.source, np.array(weight.shape)], f"{stem}.weight")
+        inputs = [source, stored]
         biases = [] if bias is None else [graph.store(f"{stem}.bias", bias.astype(self.dtype))]
         output = self.output if last else graph.fresh(f"{stem}_out")
         if self.op != "MatMul" and not (last and self.addend):
@@ -152,9 +170,9 @@ class Layer:
             attributes["beta"] = product.attributes.get("beta")
         result = graph.fresh(f"{stem}_product") if biases else output
         if last:
-            graph.add(product.edited(inputs, [result], **attributes))
+            graph.add(product.edited(inputs, [result], op, **attributes))
         else:
-            graph.add(Node.make(self.op, inputs, [result], graph.fresh(stem), **attributes))
+            graph.add(Node.make(op, inputs, [result], graph.fresh(stem), **attributes))
         if biases and last and len(self.nodes) > 1:
             graph.add(self.nodes[1].edited([result, *biases]))
         elif biases:
@@ -175,6 +193,7 @@ def find_layers(graph: Graph) -> tuple[list[Layer], list[Refusal]]:
     """Every product with a weight, in graph order: as a layer, or with the reason why it can't be one."""
     layers, refusals = [], []
     nodes = graph.nodes
+    functions = {f"{function.domain}.{function.name}" for function in graph.shell.functions if holds_layers(function)}
     uses = Counter(node.name for node in nodes)
     for node in nodes:
         name = node.name if uses[node.name] == 1 else node.output
@@ -183,6 +202,7 @@ def find_layers(graph: Graph) -> tuple[list[Layer], list[Refusal]]:
             layers.append(found)
         elif found:
             refusals.append(Refusal(name, node.op, found))
+        refusals += [Refusal(name, node.op, "it is a local function that can't be inlined")] * (node.op in functions)
         refusals += [
             Refusal(inner.name or inner.output[0], inner.op_type, f"it is inside the {node.op} {name}")
             for body in nested(node.proto)
@@ -192,7 +212,15 @@ def find_layers(graph: Graph) -> tuple[list[Layer], list[Refusal]]:
     return layers, refusals
 
 
+def holds_layers(function: FunctionProto) -> bool:
+    return any(node.op_type in (*PRODUCTS, "LSTM", "GRU") for node in function.node)
+
+
 def _match(graph: Graph, node: Node, name: str) -> Layer | str | None:
+    if graph.is_constant(node.output):
+        return None
+    if graph.is_constant(node.inputs[1]) and any(x.op == "MatMul" for x in graph.upstream(node.inputs[1:2])):
+        return "its weight is rebuilt from smaller factors"
     weight = graph.constant(node.inputs[1])
     sources = [graph.producers.get(operand) for operand in node.inputs[:2]]
     if any(source and source.op.endswith("DequantizeLinear") for source in sources):
@@ -203,9 +231,10 @@ def _match(graph: Graph, node: Node, name: str) -> Layer | str | None:
         return None if node.op == "MatMul" else "its weight is computed at run time"
     if graph.is_constant(node.inputs[0]):
         return "both of its operands are constant"
+    is_conv = node.op.startswith("Conv")
     if weight.dtype.name not in ("float32", "float16"):
         return f"its weight is {weight.dtype.name}"
-    if node.op != "Conv" and weight.ndim != 2:
+    if not is_conv and weight.ndim != 2:
         return "its weight is not a matrix"
     if not weight.size or not np.isfinite(weight).all():
         return "its weight is empty or not finite"
@@ -214,10 +243,14 @@ def _match(graph: Graph, node: Node, name: str) -> Layer | str | None:
     bias = graph.constant(node.input(2)) if node.input(2) else None
     if bias is not None and not np.isfinite(bias).all():
         return "its bias is not finite"
-    if node.op == "Conv":
+    if is_conv:
         if node.input(2) and bias is None:
             return "its bias is computed at run time"
         window = Window.of(node, weight.shape[2:])
+        if window.extra and (window.same or window.crops or "output_shape" in node.attributes):
+            return "its output is cut to a given size"
+        if window.extra and node.attributes.get("group", 1) > 1:
+            return "it is transposed and grouped"
         matrix = window.from_onnx(weight)
     else:
         matrix = weight if node.attributes.get("transB") else weight.T

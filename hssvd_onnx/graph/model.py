@@ -1,6 +1,8 @@
 """An editable view of a model that gives back everything it was not asked to change."""
 
 import copy
+import hashlib
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from hssvd_onnx.arrays import Array
+from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.constants import evaluate, is_foldable, literal
 from hssvd_onnx.graph.node import Node, defined, nested
 
@@ -20,11 +23,12 @@ class Graph:
     no output needs is not part of the model.
     """
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.shell = _without(model, {"graph"})
+    def __init__(self, model: onnx.ModelProto, folder: str = "") -> None:
+        """`folder` holds any external data."""
+        self.shell = without(model, {"graph"})
         """The model without its nodes and initializers: the interface, the opsets and all metadata."""
-        self.shell.graph.CopyFrom(_without(model.graph, {"node", "initializer"}))
-        self.tensors: dict[str, Array] = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer}
+        self.shell.graph.CopyFrom(without(model.graph, {"node", "initializer"}))
+        self.tensors: dict[str, Array] = {t.name: _array(t, folder) for t in model.graph.initializer}
         self._notes = {
             t.name: onnx.TensorProto(doc_string=t.doc_string, metadata_props=t.metadata_props)
             for t in model.graph.initializer
@@ -58,6 +62,11 @@ class Graph:
         placed = sorted((node.output for node in needed if node.output in self._places), key=self._places.__getitem__)
         return self.upstream([*placed, *self.outputs])
 
+    @property
+    def rebuilding(self) -> list[Node]:
+        """The products that rebuild weights from stored factors."""
+        return [node for node in self.nodes if node.op == "MatMul" and self.is_constant(node.output)]
+
     def upstream(self, wanted: Iterable[str], given: Collection[str] = ()) -> list[Node]:
         """The nodes that compute `wanted` from `given`, the inputs and the constants, in topological order."""
         order: list[Node] = []
@@ -81,25 +90,32 @@ class Graph:
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
     def is_constant(self, name: str) -> bool:
-        node = self.producers.get(name)
-        return name in self.tensors if node is None else is_foldable(node) and all(map(self.is_constant, node.reads))
+        names, seen = [name], {name}
+        while names:
+            node = self.producers.get(name := names.pop())
+            if not (is_foldable(node) if node else name in self.tensors):
+                return False
+            new = [read for read in node.reads if read not in seen] if node else []
+            names += new
+            seen.update(new)
+        return True
 
     def constant(self, name: str) -> Array | None:
         """A tensor's value, looking through casts and changes of layout, or `None` when it isn't constant."""
-        return self._fold(name) if self.is_constant(name) else None
-
-    def _fold(self, name: str) -> Array:
-        if name in self.tensors:
-            return self.tensors[name]
-        node = self.producers[name]
-        return evaluate(node, {read: self._fold(read) for read in node.reads}, self.opset)[node.outputs.index(name)]
+        if not self.is_constant(name):
+            return None
+        values = ChainMap[str, Array]({}, self.tensors)
+        for node in self.upstream([name]):
+            results = evaluate(node, {read: values[read] for read in node.reads}, self.opset)
+            values.update(zip(node.outputs, results, strict=False))
+        return values[name]
 
     def is_shared(self, name: str) -> bool:
         """Whether a constant, or one it is made from, has another use, so that replacing this one frees nothing."""
-        if self.only_reader(name) is None:
-            return True
-        node = self.producers.get(name)
-        return node is not None and bool(node.inputs) and self.is_shared(node.inputs[0])
+        while self.only_reader(name):
+            if not (node := self.producers.get(name)) or not (name := node.input(0)):
+                return False
+        return True
 
     def fresh(self, stem: str) -> str:
         """A name that no tensor or node of any scope has."""
@@ -121,6 +137,12 @@ class Graph:
         name = self.fresh(stem)
         names = [x if isinstance(x, str) else self.store(f"{name}.{index}", x) for index, x in enumerate(inputs)]
         return self.add(Node.make(op, names, [output or self.fresh(f"{name}_out")], name, **attributes)).output
+
+    def part(self, name: str, axis: int, start: int, end: int) -> str:
+        """Add a Slice along one axis."""
+        if self.opset < 10:
+            return self.emit("Slice", [name], f"{name}/part", starts=[start], ends=[end], axes=[axis])
+        return self.emit("Slice", [name, *np.array([[start], [end], [axis]], np.int64)], f"{name}/part")
 
     def add(self, node: Node) -> Node:
         """Add a node in place of whatever wrote its outputs."""
@@ -155,6 +177,16 @@ class Graph:
             setattr(twin, field, getattr(self, field).copy())
         return twin
 
+    def digest(self) -> str:
+        """A hash of what it computes."""
+        digest = hashlib.sha256(repr((self.opset, self.outputs)).encode())
+        for node in self.nodes:
+            digest.update(node.proto.SerializeToString())
+        for name, value in self.tensors.items():
+            digest.update(repr((name, value.shape, value.dtype)).encode())
+            digest.update(repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes())
+        return digest.hexdigest()
+
     def to_model(self) -> onnx.ModelProto:
         self.prune()
         model: onnx.ModelProto = copy.deepcopy(self.shell)
@@ -174,6 +206,15 @@ class Graph:
         return model
 
 
+def check_interfaces(graph: Graph, other: Graph) -> None:
+    for side, names in (
+        ("inputs", [[v.name for v in g.inputs] for g in (graph, other)]),
+        ("outputs", [graph.outputs, other.outputs]),
+    ):
+        if set(names[0]) != set(names[1]):
+            raise ModelError(f"the models' {side} differ: {names[0]} and {names[1]}")
+
+
 def element_type(value: onnx.ValueInfoProto) -> np.dtype[Any]:
     return np.dtype(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
 
@@ -185,7 +226,13 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
     return tuple(d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in value.type.tensor_type.shape.dim)
 
 
-def _without(message: Any, fields: set[str]) -> Any:
+def _array(tensor: onnx.TensorProto, folder: str) -> Array:
+    """External data is loaded into a copy, so that the model doesn't hold it a second time."""
+    return numpy_helper.to_array(copy.deepcopy(tensor) if tensor.external_data else tensor, folder)
+
+
+def without(message: Any, fields: set[str]) -> Any:
+    """A copy of a protobuf message that never reads these fields."""
     kept = {f.name: getattr(message, f.name) for f in message.DESCRIPTOR.fields if f.name not in fields}
     present = {name: v for name, v in kept.items() if hasattr(v, "extend") or message.HasField(name)}
     return type(message)(**present)

@@ -40,11 +40,12 @@ class Node:
         return self.inputs[index] if index < len(self.inputs) else ""
 
     def edited(
-        self, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None, **attributes: Any
+        self, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None, op: str = "", **attributes: Any
     ) -> "Node":
         """A copy, with its metadata, in which the given parts differ. An attribute of `None` is removed."""
         proto = onnx.NodeProto()
         proto.CopyFrom(self.proto)
+        proto.op_type = op or proto.op_type
         proto.input[:] = self.inputs if inputs is None else inputs
         proto.output[:] = self.outputs if outputs is None else outputs
         del proto.attribute[:]

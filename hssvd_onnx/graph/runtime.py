@@ -11,12 +11,15 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from hssvd_onnx.arrays import Array, Feed
-from hssvd_onnx.errors import ModelError, one_line
+from hssvd_onnx.errors import ModelError, UsageError, one_line, one_of
 from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.noise import RANDOM, fixed_noise
 
 T = TypeVar("T")
 U = TypeVar("U")
 CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
+_PROVIDERS = {"cpu": ["CPUExecutionProvider"], "cuda": ["CUDAExecutionProvider", "CPUExecutionProvider"]}
 _INLINE_BYTES = 4096  # shape inference reads small constants, so they stay in the proto
 
 
@@ -32,6 +35,7 @@ class Session:
         wanted: Sequence[str] | None = None,
         given: Mapping[str, onnx.ValueInfoProto] | None = None,
         optimize: bool = True,
+        provider: str = "cpu",
     ) -> None:
         self.wanted = list(dict.fromkeys(graph.outputs if wanted is None else wanted))
         model, large = extract(graph, self.wanted, given or {})
@@ -45,9 +49,18 @@ class Session:
         if large:
             options.add_external_initializers(list(large), self._weights)
         try:
-            self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+            self._session = ort.InferenceSession(model.SerializeToString(), options, _PROVIDERS[provider])
         except Exception as error:  # onnxruntime's errors have no common base
-            raise ModelError(f"onnxruntime can't load the model: {one_line(error)}") from error
+            raise ModelError(f"onnxruntime can't load the model{_cause(graph, error)}: {one_line(error)}") from error
+
+    @classmethod
+    def of_node(cls, graph: Graph, node: Node, feed: Feed) -> "Session":
+        """One node, on values of any shape and of the types in `feed`."""
+        given = {name: describe(name, [value]) for name, value in feed.items()}
+        for value in given.values():
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+        return cls(graph, list(filter(None, node.outputs)), given)
 
     def __call__(self, feed: Mapping[str, Array]) -> Feed:
         try:
@@ -55,6 +68,19 @@ class Session:
         except Exception as error:
             raise ModelError(f"onnxruntime can't run the model on this input: {one_line(error)}") from error
         return dict(zip(self.wanted, values, strict=True))
+
+
+def _cause(graph: Graph, error: Exception) -> str:
+    if "not a registered function/op" in str(error):
+        return ", which has a custom operator"
+    brief = any(value.dtype.name == "bfloat16" for value in graph.tensors.values())
+    return ", which computes in bfloat16 (export it in float32 or float16)" if brief else ""
+
+
+def check_provider(provider: str) -> None:
+    one_of("--provider", provider, _PROVIDERS)
+    if _PROVIDERS[provider][0] not in ort.get_available_providers():
+        raise UsageError(f"--provider {provider} needs onnxruntime-gpu in place of onnxruntime")
 
 
 def extract(
@@ -72,7 +98,8 @@ def extract(
     model = onnx.ModelProto(ir_version=max(shell.ir_version, 4), opset_import=shell.opset_import)
     model.functions.extend(shell.functions)
     model.graph.name = "slice"
-    model.graph.node.extend(node.proto for node in nodes)
+    for node in nodes:
+        model.graph.node.extend(fixed_noise(node) if node.op in RANDOM and graph.opset >= 10 else [node.proto])
     model.graph.input.extend(sources[name] for name in reads if name in sources)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
     model.graph.sparse_initializer.extend(shell.graph.sparse_initializer)

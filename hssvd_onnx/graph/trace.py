@@ -101,9 +101,13 @@ def made_up_feed(graph: Graph, shapes: Mapping[str, Shape], seed: int = 0, like:
         shape = shapes.get(name) or tuple(named.get(str(a), size) for a, size in zip(axes, usual, strict=False))
         if like:
             feed[name] = np.resize(like[name], shape or usual)
+        elif dtype.kind == "f" and "scale" in name.lower():
+            feed[name] = np.asarray(rng.uniform(0.5, 1, shape), dtype)
+        elif dtype.kind == "i" and "len" in name.lower() and len(shape) < 2:
+            feed[name] = np.full(shape, next((x.shape[1] for x in feed.values() if x.ndim > 1), 1), dtype)
         elif dtype.kind == "f" and "mask" not in name.lower():
             feed[name] = np.asarray(rng.standard_normal(shape), dtype)
-        elif dtype == np.uint8 or ("ids" in name.lower() and "type" not in name.lower()):
+        elif dtype == np.uint8 or _are_ids(graph, name):
             feed[name] = np.asarray(rng.integers(0, _id_limit(graph, name), shape), dtype)
         elif name in ("sr", "sample_rate"):
             feed[name] = np.full(shape, 16000, dtype)
@@ -132,6 +136,11 @@ def _guess(axes: tuple[int | str, ...], index: int, is_float: bool) -> int:
     if len(axes) == 2 and is_float:  # a waveform
         return 512
     return 224 if len(axes) == 4 and (axes[1] in (1, 3) or axes[3] in (1, 3)) else 64
+
+
+def _are_ids(graph: Graph, name: str) -> bool:
+    indexes = any(node.op == "Gather" and node.inputs[0] in graph.tensors for node in graph.readers(name))
+    return ("ids" in name.lower() or indexes) and "type" not in name.lower()
 
 
 def _id_limit(graph: Graph, name: str) -> int:

@@ -4,13 +4,13 @@ A chain is a list of matrices, first to last. Each contracts the trailing axes o
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.linalg.moments import Weighting
+from hssvd_onnx.linalg.moments import Weighting, damped
 from hssvd_onnx.linalg.spectra import Basis, kron_apply, principal, tail_errors, weighted_svd
 
 Chain = list[Array]
@@ -65,8 +65,8 @@ class Forms:
         w = self.weighting
         return self._pair(*weighted_svd(self.weight.reshape(-1, len(w.strip)), [w.metric, w.across], [w.strip]))
 
-    def tucker(self) -> Split:
-        """1×1, k×k, 1×1: the higher-order SVD along both channel axes."""
+    def tucker(self, steps: int = 0) -> Split:
+        """1×1, k×k, 1×1: the higher-order SVD along both channel axes, then `steps` that each refit one of them."""
         inputs, outputs, taps = self._inputs, self._outputs, self.weighting.taps
         core = self._encoded(outputs.encode @ self.weight, len(inputs.energies)).reshape(
             len(self.weight), len(taps), -1
@@ -77,8 +77,18 @@ class Forms:
         errors = np.maximum((kept[-1, -1] - kept) / 2, tail_errors(outputs.energies))
 
         def chain(first: int, second: int) -> Chain:
-            middle = core[:second, :, :first].reshape(second, -1)
-            return [inputs.decode[:, :first].T, middle, outputs.decode[:, :second]]
+            left, right, w = outputs, inputs, self.weighting
+            for step in range(steps):
+                if step % 2:
+                    kept = (self.weight.reshape(-1, len(w.channels)) @ right.encode[:first].T).reshape(
+                        *core.shape[:2], -1
+                    )
+                    left = principal(np.tensordot(kept, taps @ kept, ((1, 2), (1, 2))), w.metric)
+                else:
+                    kept = (left.encode[:second] @ self.weight).reshape(-1, *core.shape[1:])
+                    right = principal(np.tensordot(kept, taps @ kept, ((0, 1), (0, 1))), w.channels)
+            kept = (left.encode[:second] @ self.weight).reshape(-1, core.shape[2]) @ right.encode[:first].T
+            return [right.decode[:, :first].T, kept.reshape(len(left.encode[:second]), -1), left.decode[:, :second]]
 
         return Split(errors, chain)
 
@@ -98,6 +108,16 @@ class Forms:
     @cached_property
     def _inputs(self) -> Basis:
         return principal(input_metric(self.weight, self.weighting), self.weighting.channels)
+
+
+def low_rank(matrix: Array, rank: int, inputs: Array | None = None) -> tuple[Array, Array]:
+    """`B, A` with the least error in `matrix · x ≈ B · A · x`, over the rows `x` of `inputs` or else over all `x`."""
+    weight = np.asarray(matrix, np.float64)
+    weighting = Weighting.plain(weight)
+    if inputs is not None:
+        weighting = replace(weighting, strip=damped(np.asarray(inputs.T, np.float64) @ inputs, 1e-6))
+    first, second = Forms(weight, weighting).matrix().chain(rank)
+    return second, first
 
 
 def input_metric(weight: Array, weighting: Weighting) -> Array:

@@ -7,6 +7,7 @@ is `first · channels` wide. That is exact for matrices, and for kernels with on
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -54,6 +55,7 @@ class Weighting:
         return np.kron(self.across, _correlation(along))
 
 
+@lru_cache(32)
 def _identity(size: int, dtype: np.dtype[np.generic]) -> Array:
     return np.eye(size, dtype=dtype) if size <= WIDEST else np.ones((size, 1), dtype)
 

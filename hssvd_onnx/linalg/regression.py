@@ -41,12 +41,17 @@ class Regression:
         return weight, self._target_mean - weight @ self.mean
 
     def factorize(
-        self, weight: Array, metric: Array, project: Callable[[Array, Weighting], Chain], by_outputs: bool = False
+        self,
+        weight: Array,
+        metric: Array,
+        project: Callable[[Array, Weighting], Chain],
+        by_outputs: bool = False,
+        constrained: bool = False,
     ) -> tuple[Chain, Array]:
         """A chain and its bias. `project` finds the chain nearest to a weight, perhaps `by_outputs`' true covariance.
 
-        For a matrix this is reduced-rank regression. A kernel's projection is approximate, so its last factor is then
-        solved again on the true patches.
+        For a matrix this is reduced-rank regression. A kernel's projection is approximate, like a `constrained` one, so
+        its last factor is then solved again on the true patches.
         """
         weight, weighting = self.refine(weight)[0], replace(self._moments.weighting(_ONE), metric=metric)
         approximate = len(weighting.across) > 1
@@ -56,7 +61,7 @@ class Regression:
                 weighting, response=damped(outputs.T @ outputs, scarcity(len(weight), self._moments.rows))
             )
         chain = project(weight, weighting)
-        if approximate and chain[-1].shape[1] <= _WIDEST_SOLVE:
+        if (approximate or constrained) and chain[-1].shape[1] <= _WIDEST_SOLVE:
             features = apply(chain[:-1], self.patches)
             chain[-1] = self._improved(chain[-1], features, features.T @ features, _ONE)
         return chain, self._target_mean - apply(chain, self.mean[None])[0]

@@ -17,7 +17,7 @@ def fold_batch_normalization(scene: Scene) -> list[str]:
         parameters = [
             value.astype(np.float64) for name in norm.inputs[1:] if (value := graph.constant(name)) is not None
         ]
-        on_channels = layer.op == "Conv" or len(trace.shapes[layer.output]) == 2
+        on_channels = layer.is_conv or len(trace.shapes[layer.output]) == 2
         training = norm.attributes.get("training_mode") or any(norm.outputs[1:])
         if training or not on_channels or [value.shape for value in parameters] != [(layer.outputs,)] * 4:
             continue

@@ -1,6 +1,6 @@
 """`Gather(T, ids) ≈ Gather(T·A, ids) · B`. An output layer tied to the table reads the same two factors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +14,7 @@ from hssvd_onnx.graph.sites import Table
 from hssvd_onnx.linalg.balance import balanced
 from hssvd_onnx.linalg.moments import damped
 from hssvd_onnx.linalg.spectra import principal, tail_errors
-from hssvd_onnx.passes.offer import Draft, Offer, Sizes, Survey
+from hssvd_onnx.passes.offer import Draft, Offer, Proposal, Sizes, Survey
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.targets.base import Op
 
@@ -90,21 +90,20 @@ def _users(graph: Graph, name: str) -> set[Node]:
     return set(graph.readers(name)).difference(folded).union(*(_users(graph, node.output) for node in folded))
 
 
-def proposals(survey: Survey) -> list[Callable[[], Sequence[Offer]]]:
+def proposals(survey: Survey) -> list[Proposal]:
     def propose(tables: list[Table], heads: list[Layer]) -> list[Offer]:
-        offer = LowRankTable(survey, tables, heads)
-        return [offer] if len(offer.ranks) else []
+        return [LowRankTable(survey, tables, heads)]
 
     tied: dict[str, list[Table]] = {}
     for table in (site for site in survey.sites if isinstance(site, Table)):
         tied.setdefault(_stored(survey.graph, table.nodes[0].inputs[0]), []).append(table)
-    result: list[Callable[[], Sequence[Offer]]] = []
+    result: list[Proposal] = []
     for name, tables in tied.items():
         users, values = _users(survey.graph, name), tables[0].values
         heads = [
             layer
             for layer in survey.layers
-            if layer.nodes[0] in users and layer.op != "Conv" and not (layer.transposed or layer.addend)
+            if layer.nodes[0] in users and not layer.is_conv and not (layer.transposed or layer.addend)
             if np.array_equal(layer.weight, values)
         ]
         if len(users) == len(tables) + len(heads) and all(np.array_equal(t.values, values) for t in tables[1:]):

@@ -1,7 +1,5 @@
 """`W → Cast(float16(W))`: half the file, and the same graph once a runtime has folded the cast."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from onnx import TensorProto
 
@@ -28,15 +26,20 @@ _RANGE = 2.0**-14, 65504
 """Of float16's normal numbers."""
 
 
-def halved(graph: Graph, selection: Selection, samples: Sequence[Feed], scales: bool = True) -> Graph | None:
+def halved(graph: Graph, selection: Selection, samples: list[Feed], scales: bool = True) -> Graph | None:
     """A copy with float16 weights, or `None` if they move the outputs on the samples by more than `ROUNDING`.
 
     A weight with a channel outside float16's range gets a power of two for each channel, or without `scales` stays.
     """
-    result = graph.copy()
+    result, stepped = graph.copy(), _before_rounding(graph)
     for name, value in graph.tensors.items() if graph.opset >= 7 else ():
         is_large = value.dtype == np.float32 and value.ndim > 1 and value.size >= _LEAST_VALUES
-        if not is_large or (axis := _channel_axis(graph, name, selection)) is None or not np.isfinite(value).all():
+        if (
+            not is_large
+            or name in stepped
+            or (axis := _channel_axis(graph, name, selection)) is None
+            or not np.isfinite(value).all()
+        ):
             continue
         peaks = np.abs(value).max(tuple(a for a in range(value.ndim) if a != axis % value.ndim), keepdims=True)
         if peaks.max() < _RANGE[1] and peaks[peaks > 0].min(initial=1) > _RANGE[0]:
@@ -45,8 +48,26 @@ def halved(graph: Graph, selection: Selection, samples: Sequence[Feed], scales: 
             powers = np.ldexp(np.float32(1), np.frexp(peaks)[1].clip(-126, 127))
             cast = result.emit("Cast", [(value / powers).astype(np.float16)], f"{name}.float16", to=TensorProto.FLOAT)
             result.emit("Mul", [cast, powers], f"{name}.scale", name)
-    unchanged = result.tensors.keys() == graph.tensors.keys()
-    return result if unchanged or relative_change(Session(graph), Session(result), samples) < ROUNDING else None
+    if result.tensors.keys() == graph.tensors.keys():
+        return result
+    answers = dict(zip(map(id, samples), map(Session(graph), samples), strict=True))  # one session at a time
+    return result if relative_change(lambda feed: answers[id(feed)], Session(result), samples) < ROUNDING else None
+
+
+def _before_rounding(graph: Graph) -> set[str]:
+    """Tensors whose values reach a step, as a speech model's durations do, where the least change can be a whole one."""
+    nodes = graph.nodes
+    sizes = {node.output for node in nodes if node.op in ("Shape", "Size")}
+    steps = [node.output for node in nodes if node.op in ("Ceil", "Floor", "Round")]
+    return {name for node in graph.upstream(steps, sizes) for name in node.reads}
+
+
+def is_halved(graph: Graph) -> bool:
+    """Whether most of a model's values are stored in 16 bits behind a `Cast`."""
+    cast = (
+        v for name, v in graph.tensors.items() if v.itemsize == 2 and {x.op for x in graph.readers(name)} == {"Cast"}
+    )
+    return 2 * sum(value.size for value in cast) > sum(value.size for value in graph.tensors.values())
 
 
 def _channel_axis(graph: Graph, name: str, selection: Selection) -> int | None:
@@ -60,6 +81,8 @@ def _use(graph: Graph, node: Node, name: str, selection: Selection) -> int | Non
         axis = _channel_axis(graph, node.output, selection)
         order = node.attributes.get("perm") or [1, 0]
         return axis if axis is None or node.op == "Identity" else int(order[axis])
+    if node.op in ("MatMul", "Reshape") and graph.is_constant(node.output):  # a factor that a weight is rebuilt from
+        return 0
     places = {index for index, read in enumerate(node.inputs) if read == name}
     if not places or not places <= set(_WEIGHTS.get(node.op, ())) or not selection.allows(node.name):
         return None

@@ -1,6 +1,6 @@
 """Smaller attention heads, with no added layer: `q·k ≈ (Eq)·(Dᵀk)`, and `Wₒ (P v) ≈ Wₒ D (P E v)`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,7 +15,7 @@ from hssvd_onnx.graph.trace import Trace
 from hssvd_onnx.linalg.forms import input_metric
 from hssvd_onnx.linalg.moments import damped
 from hssvd_onnx.linalg.spectra import Basis, principal, tail_errors
-from hssvd_onnx.passes.offer import Draft, Narrowing, Survey
+from hssvd_onnx.passes.offer import Draft, Narrowing, Proposal, Survey
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.targets.base import Op
 
@@ -153,7 +153,7 @@ class ValueSize(HeadSize):
         )
 
 
-def proposals(survey: Survey) -> list[Callable[[], Sequence[Narrowing]]]:
+def proposals(survey: Survey) -> list[Proposal]:
     def propose(attention: Attention) -> list[Narrowing]:
         scores, context = query_key(survey.graph, attention), value_output(survey.graph, attention)
         return [

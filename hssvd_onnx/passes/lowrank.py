@@ -10,13 +10,14 @@ from scipy.linalg import block_diag
 
 from hssvd_onnx.arrays import Array, Count, Shape
 from hssvd_onnx.graph.layers import PRODUCTS, Factor, Layer
+from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.window import Window
 from hssvd_onnx.linalg.balance import balanced, centred
 from hssvd_onnx.linalg.forms import Chain, Forms, Split, apply
 from hssvd_onnx.linalg.moments import Weighting
 from hssvd_onnx.linalg.selection import narrowed
 from hssvd_onnx.linalg.spectra import inverse
-from hssvd_onnx.passes.offer import Draft, Offer, Sizes, Survey
+from hssvd_onnx.passes.offer import Draft, Offer, Proposal, Sizes, Survey
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.targets.base import Op
 
@@ -34,6 +35,11 @@ REDUCE_OUTPUTS = Form("kxk-1x1", Forms.output, lambda axes: [axes, ()])
 REDUCE_INPUTS = Form("1x1-kxk", Forms.input, lambda axes: [(), axes])
 SPATIAL = Form("kx1-1xk", Forms.spatial, lambda axes: [axes[:1], axes[1:]])
 TUCKER = Form("tucker", Forms.tucker, lambda axes: [(), axes, ()])
+
+
+def pair_form(window: Window) -> Form:
+    """The plain SVD of a weight."""
+    return MATRIX if window.taps == 1 else REDUCE_OUTPUTS
 
 
 def forms_of(window: Window) -> list[Form]:
@@ -63,7 +69,7 @@ def chain_ops(op: Op, window: Window, sizes: Shape, axes: Sequence[Shape], width
         written = positions * int(np.prod(after)) // int(np.prod(sizes))
         shape = replace(op, inputs=widths[index], outputs=widths[index + 1], kernel=part.kernel, tied=False)
         shape = shape if index == len(axes) - 1 else replace(shape, activation="", residual=False)
-        ops.append(replace(shape, positions=written, input_positions=positions))
+        ops.append(replace(shape, positions=positions if part.extra else written, input_positions=positions))
         sizes, positions = after, written
     return ops
 
@@ -73,7 +79,9 @@ class Whole(Offer):
 
     form = "whole"
 
-    def __init__(self, survey: Survey, layer: Layer) -> None:
+    def __init__(self, survey: Survey, layer: Layer, untouched: bool = False) -> None:
+        """An `untouched` layer is refitted only if its inputs are narrowed."""
+        self._untouched = untouched
         self.layers, self.ranks, self.drift = (layer,), np.zeros((1, 0), int), np.zeros(1)
         self._op, self._is_product = survey.op(layer), layer.op in PRODUCTS
         self.refits = self._is_product and not (layer.shared or layer.addend or layer.groups > 1)
@@ -84,7 +92,7 @@ class Whole(Offer):
 
     def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
         layer = draft.layers[self.names[0]]
-        if refit and self.refits:
+        if refit and self.refits and (layer.name in draft.decodings or not self._untouched):
             (regression,) = refit.regressions([layer])
             draft.update(layer.name, *regression.refine(layer.weight))
 
@@ -93,8 +101,14 @@ class LowRank(Offer):
     """One form of one layer, or of several that read the same tensor and so share their first factor."""
 
     def __init__(
-        self, survey: Survey, layers: Sequence[Layer], form: Form, groups: Sequence[Forms], every_rank: bool = False
+        self,
+        survey: Survey,
+        layers: Sequence[Layer],
+        form: Form,
+        groups: Sequence[Forms],
+        ranks: Sequence[Array] | None = None,
     ) -> None:
+        """`ranks` are those to offer for each bottleneck, in place of the target's steps."""
         self.layers, self.form = tuple(layers), form.name if len(layers) == 1 else "shared"
         self._survey, self._form = survey, form
         self._axes = form.axes(layers[0].window.axes)
@@ -102,7 +116,7 @@ class LowRank(Offer):
         self._splits = [form.split(forms) for forms in groups]
         errors = np.sum([split.errors for split in self._splits], 0)
         most = 48 if errors.ndim == 1 else 12
-        steps = [np.arange(1, size - 1) if every_rank else survey.steps(size - 1, most) for size in errors.shape]
+        steps = ranks or [survey.steps(size - 1, most) for size in errors.shape]
         grids, self.energy = np.meshgrid(*steps, indexing="ij"), float(errors.max())
         self.ranks = np.stack([grid.ravel() for grid in grids], 1)
         # Each bottleneck is one more tensor that an integer target rounds.
@@ -112,8 +126,8 @@ class LowRank(Offer):
         ops: list[Op] = []
         for layer in self.layers:
             inputs, outputs = sizes[layer.name]
-            widths = [inputs, *(self.ranks.T * layer.groups), outputs]
-            spatial = self._survey.trace.shapes[layer.input][2:] if layer.op == "Conv" else ()
+            widths = [inputs, *(self.ranks.T[: len(self._axes) - 1] * layer.groups), outputs]
+            spatial = self._survey.trace.shapes[layer.input][2:] if layer.is_conv else ()
             ops += chain_ops(self._survey.op(layer), layer.window, spatial, self._axes, widths)[bool(ops) :]
         return ops
 
@@ -122,23 +136,29 @@ class LowRank(Offer):
         fits = list(
             self._refitted(draft, layers, ranks, refit)
             if refit and not layers[0].addend
-            else self._predicted(draft, layers, ranks)
+            else self._predicted(draft, layers, ranks[: len(self._axes) - 1])
         )
         by_factor = zip(*(chain for chain, _ in fits), strict=True)
         matrices = [np.concatenate(groups) for groups in by_factor]
         biases = [
             None if parts[0] is None else np.concatenate(parts) for parts in zip(*(b for _, b in fits), strict=True)
         ]
-        *shared, last = map(Factor, matrices, self._axes, biases)
+        *shared, last = self._factors(draft.graph, list(map(Factor, matrices, self._axes, biases)), ranks)
         if len(layers) == 1:
             layers[0].rewrite(draft.graph, [*shared, replace(last, bias=None) if layers[0].addend else last])
             return
         source = layers[0].emit(draft.graph, shared[0], layers[0].input, f"{layers[0].name}/shared", last=False)
-        ends = np.cumsum([layer.outputs for layer in layers[:-1]])
-        for layer, matrix, bias in zip(
-            layers, np.split(last.matrix, ends), np.split(np.asarray(last.bias), ends), strict=True
-        ):
-            layer.rewrite(draft.graph, [Factor(matrix, (), bias)], source)
+        for layer, end in zip(layers, np.cumsum([layer.outputs for layer in layers]), strict=True):
+            rows = slice(end - layer.outputs, end)
+            stored = last.source and draft.graph.part(last.source, 0, rows.start, rows.stop)
+            layer.rewrite(draft.graph, [Factor(last.matrix[rows], (), np.asarray(last.bias)[rows], stored)], source)
+
+    def _project(self, weight: Array, weighting: Weighting, ranks: Array) -> Chain:
+        return self._form.split(Forms(weight, weighting)).chain(*ranks[: len(self._axes) - 1])
+
+    def _factors(self, graph: Graph, factors: list[Factor], ranks: Array) -> list[Factor]:
+        """The fitted factors, as they are to be stored."""
+        return factors
 
     def _predicted(
         self, draft: Draft, layers: Sequence[Layer], ranks: Array
@@ -151,14 +171,12 @@ class LowRank(Offer):
     def _refitted(
         self, draft: Draft, layers: Sequence[Layer], ranks: Array, refit: Refit
     ) -> Iterator[tuple[Chain, list[Array | None]]]:
-        def project(weight: Array, weighting: Weighting) -> Chain:
-            return self._form.split(Forms(weight, weighting)).chain(*ranks)
-
+        project, by_outputs = partial(self._project, ranks=ranks), self._form in (REDUCE_OUTPUTS, TUCKER)
         weights = np.split(np.concatenate([layer.weight for layer in layers]), layers[0].groups)
         for group, (regression, weight) in enumerate(zip(refit.regressions(layers), weights, strict=True)):
-            metrics = [self._survey.statistics.layers[layer.name].groups[group].metric for layer in layers]
+            metrics = [self._survey.weightings(layer)[group].metric for layer in layers]
             metric = block_diag(*map(_narrowed_metric, metrics, map(draft.encodings.get, self.names)))
-            chain, bias = regression.factorize(weight, metric, project, self._form in (REDUCE_OUTPUTS, TUCKER))
+            chain, bias = regression.factorize(weight, metric, project, by_outputs, self.rigid)
             chain = balanced(chain, regression.patches[:: max(len(regression.patches) // 1024, 1)])
             inner = None
             if self._survey.target.rounding and not layers[0].window.along(self._axes[-1]).pads:
@@ -174,23 +192,28 @@ def _narrowed_metric(metric: Array, encode: Array | None) -> Array:
     return inverse(encode @ inverse(metric) @ encode.T)
 
 
+def by_groups(survey: Survey, layer: Layer) -> list[Forms]:
+    return list(map(Forms, np.split(layer.weight, layer.groups), survey.weightings(layer)))
+
+
 def layer_offers(survey: Survey, layer: Layer) -> list[Offer]:
-    weightings = survey.statistics.layers[layer.name].groups
-    groups = list(map(Forms, np.split(layer.weight, layer.groups), weightings))
-    offers = [LowRank(survey, [layer], form, groups) for form in forms_of(layer.window)]
-    return [offer for offer in offers if len(offer.ranks)]
+    groups = by_groups(survey, layer)
+    return [LowRank(survey, [layer], form, groups) for form in forms_of(layer.window)]
 
 
 def siblings(layers: Sequence[Layer]) -> list[list[Layer]]:
     """Sets of pointwise layers that read one tensor in the same way."""
     sets = defaultdict(list)
     for layer in layers:
-        if layer.window.taps == layer.groups == 1 and not (layer.addend or layer.shared or layer.is_wide):
+        if layer.window.taps == layer.groups == 1 and not (layer.addend or layer.is_separate):
             sets[layer.input, layer.op, layer.window, layer.transposed].append(layer)
     return [members for members in sets.values() if len(members) > 1]
 
 
-def shared_offers(survey: Survey, layers: Sequence[Layer]) -> list[Offer]:
+def stacked(survey: Survey, layers: Sequence[Layer]) -> Forms:
+    """The weights of layers that read one tensor, as one."""
+    if len(layers) == 1:
+        return by_groups(survey, layers[0])[0]
     weightings = [survey.weighting(layer) for layer in layers]
     joint = replace(
         weightings[0],
@@ -198,11 +221,14 @@ def shared_offers(survey: Survey, layers: Sequence[Layer]) -> list[Offer]:
         strip=np.mean([w.strip for w in weightings], 0),
         mean=np.mean([w.mean for w in weightings], 0),
     )
-    offer = LowRank(survey, layers, MATRIX, [Forms(np.concatenate([layer.weight for layer in layers]), joint)])
-    return [offer] if len(offer.ranks) else []
+    return Forms(np.concatenate([layer.weight for layer in layers]), joint)
 
 
-def proposals(survey: Survey) -> list[Callable[[], Sequence[Offer]]]:
+def shared_offers(survey: Survey, layers: Sequence[Layer]) -> list[Offer]:
+    return [LowRank(survey, layers, MATRIX, [stacked(survey, layers)])]
+
+
+def proposals(survey: Survey) -> list[Proposal]:
     return [
         *(partial(layer_offers, survey, layer) for layer in candidates(survey)),
         *(partial(shared_offers, survey, members) for members in siblings(candidates(survey))),

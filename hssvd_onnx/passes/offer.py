@@ -1,7 +1,7 @@
 """The contract of lossy rewrites: they offer options with a predicted drift, and build the one that is chosen."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from hssvd_onnx.linalg.forms import Chain, compose
 from hssvd_onnx.linalg.moments import Weighting
 from hssvd_onnx.linalg.selection import narrowed, predictor
 from hssvd_onnx.passes.scene import Scene
+from hssvd_onnx.passes.settings import Settings
 from hssvd_onnx.targets.base import Op
 
 if TYPE_CHECKING:
@@ -32,10 +33,17 @@ class Survey(Scene):
     """The layers, tables and cells that may be changed, in graph order."""
     statistics: Statistics
     samples: Sequence[Feed]
+    settings: Settings
+
+    def weightings(self, layer: Layer) -> list[Weighting]:
+        """One for each group. Without data, all errors count alike."""
+        if layer.name in self.statistics.layers:
+            return self.statistics.layers[layer.name].groups
+        return [Weighting.plain(weight, layer.window.kernel) for weight in np.split(layer.weight, layer.groups)]
 
     def weighting(self, layer: Layer) -> Weighting:
         """Of a layer that has one group."""
-        return self.statistics.layers[layer.name].groups[0]
+        return self.weightings(layer)[0]
 
     def steps(self, channels: int, most: int = 48) -> Array:
         """The ranks or widths to offer below `channels`."""
@@ -101,6 +109,8 @@ class Curve(ABC):
     ranks: Array
     """`[options, bottlenecks]`."""
     drift: Array
+    energy: float = 1
+    """The drift of losing everything. Without gradients, drift is comparable between layers only as a share of it."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -111,8 +121,14 @@ class Curve(ABC):
         """Rewrite the draft: from the statistics alone, or with `refit` from what the draft really computes."""
 
 
+Proposal = Callable[[], Sequence[Curve]]
+
+
 class Offer(Curve):
     """Ways to compute some layers. The allocator picks one option of one offer for each layer."""
+
+    rigid = False
+    """Whether it needs its layers at their full width."""
 
     @abstractmethod
     def ops(self, sizes: Sizes) -> list[Op]:

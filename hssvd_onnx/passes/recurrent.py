@@ -1,6 +1,6 @@
 """LSTM and GRU: `x·W ≈ (x·A)·B` in front of the native node, or `[x, h]·[W; R] ≈ [x, h]·A·B` in its place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,14 +9,17 @@ from scipy.special import expit
 
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.graph.cells import CellWriter, Direction, directions, why_not_plain
+from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.sites import FUSED_ATTENTION, Cell
 from hssvd_onnx.graph.trace import fixed_size
+from hssvd_onnx.graph.window import Window
 from hssvd_onnx.linalg.balance import balanced
 from hssvd_onnx.linalg.forms import Chain, Forms
 from hssvd_onnx.linalg.moments import Moments, Weighting, damped
-from hssvd_onnx.passes.offer import Draft, Offer, Sizes, Survey
+from hssvd_onnx.passes.offer import Draft, Offer, Proposal, Sizes, Survey
 from hssvd_onnx.passes.refit import Refit
+from hssvd_onnx.passes.twolevel import SecondLevel, first_ranks
 from hssvd_onnx.targets.base import Op
 
 MAX_UNROLLED = 32
@@ -84,12 +87,14 @@ class JointCell(Offer):
         self._directions = directions(survey.graph, cell.nodes[0])
         self._hidden = self._directions[0].matrix.shape[1] - cell.inputs
         self._length = survey.trace.shapes[cell.input][cell.nodes[0].attributes.get("layout", 0)]
-        rows = _states(survey, cell, self._directions)
-        self._weightings = [self._weigh(survey, *pair) for pair in zip(self._directions, rows, strict=True)]
+        self._weightings = [Weighting.plain(direction.matrix) for direction in self._directions]
+        if survey.samples:
+            rows = _states(survey, cell, self._directions)
+            self._weightings = [self._weigh(survey, *pair) for pair in zip(self._directions, rows, strict=True)]
         self._splits = [Forms(d.matrix, w).matrix() for d, w in zip(self._directions, self._weightings, strict=True)]
         errors = np.sum([split.errors for split in self._splits], 0)
         self.ranks = survey.steps(len(errors) - 1)[:, None]
-        self.drift = errors[self.ranks[:, 0]]
+        self.drift, self.energy = errors[self.ranks[:, 0]], float(errors[0])
 
     def _weigh(self, survey: Survey, direction: Direction, rows: Array) -> Weighting:
         """A gate's error counts by its activation's slope, on the scale of the gradient at the cell's input."""
@@ -117,12 +122,44 @@ class JointCell(Offer):
         ]
 
     def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
-        factorized = []
-        for direction, split, weighting in zip(self._directions, self._splits, self._weightings, strict=True):
-            first, second = balanced(split.chain(self.ranks[option, 0]))
+        factorized, ranks = [], self.ranks[option]
+        for index, (direction, weighting) in enumerate(zip(self._directions, self._weightings, strict=True)):
+            (first, second), names = self._store(draft.graph, balanced(self._splits[index].chain(ranks[0])), ranks)
             bias = direction.bias + direction.matrix @ weighting.mean - second @ (first @ weighting.mean)
-            factorized.append((replace(direction, bias=bias), first, second))
+            factorized.append((replace(direction, bias=bias), names[0], names[1]))
         CellWriter(draft.graph, self.layers[0].nodes[0], self.layers[0].dtype, self._steps).write(factorized)
+
+    def _store(self, graph: Graph, chain: Chain, ranks: Array) -> tuple[Chain, list[str]]:
+        """The factors as they are stored, and the tensors of their transposes."""
+        cell = self.layers[0]
+        return chain, [
+            graph.store(f"{cell.name}.{x}", m.T.astype(cell.dtype)) for x, m in zip("AB", chain, strict=True)
+        ]
+
+
+class TwoLevelCell(JointCell):
+    form = "hssvd"
+
+    def __init__(self, survey: Survey, cell: Cell, steps: int | None) -> None:
+        super().__init__(survey, cell, steps)
+        matrix, settings = self._directions[0].matrix, survey.settings
+        ranks = first_ranks(survey, min(matrix.shape))
+        levels = []
+        for direction, weighting, split in zip(self._directions, self._weightings, self._splits, strict=True):
+            levels.append(SecondLevel(Forms(direction.matrix, weighting), split, Window(), ranks, settings))
+            settings = replace(settings, levels=levels[0].levels, budget="size", fixed=False)  # the same for both
+        self._level, errors = levels[0], np.sum([level.errors for level in levels], 0)
+        options = self._level.offered(np.max([level.errors for level in levels], 0), survey.settings)
+        self.ranks, self.drift = self._level.ranks[options], errors[options]
+        self._stored = [stored[options] * len(levels) for stored in self._level.stored]
+
+    def ops(self, sizes: Sizes) -> list[Op]:
+        first, second, *others = super().ops(sizes)
+        return [replace(first, stored=self._stored[0]), replace(second, stored=self._stored[1]), *others]
+
+    def _store(self, graph: Graph, chain: Chain, ranks: Array) -> tuple[Chain, list[str]]:
+        names = self._level.store(graph, self.names[0], chain, ranks[1:], self.layers[0].dtype)
+        return self._level.rounded(chain, ranks[1:]), [graph.emit("Transpose", [x], x, perm=[1, 0]) for x in names]
 
 
 def _states(survey: Survey, cell: Cell, cell_directions: Sequence[Direction]) -> list[Array]:
@@ -148,14 +185,20 @@ def _states(survey: Survey, cell: Cell, cell_directions: Sequence[Direction]) ->
     return [np.concatenate(part).astype(np.float32) for part in rows]
 
 
-def proposals(survey: Survey) -> list[Callable[[], Sequence[Offer]]]:
+def _joint(kind: type[JointCell], survey: Survey, cell: Cell) -> list[Offer]:
+    node = cell.nodes[0]
+    steps = fixed_size(survey.graph, cell.input, node.attributes.get("layout", 0))
+    steps = steps if steps and steps <= MAX_UNROLLED else None
+    allowed = not why_not_plain(survey.graph, node) and (steps or survey.target.runs("Scan"))
+    return [kind(survey, cell, steps)] if allowed else []
+
+
+def proposals(survey: Survey) -> list[Proposal]:
     def propose(cell: Cell) -> list[Offer]:
-        offers: list[Offer] = [InputWeights(survey, cell)]
-        node = cell.nodes[0]
-        steps = fixed_size(survey.graph, cell.input, node.attributes.get("layout", 0))
-        steps = steps if steps and steps <= MAX_UNROLLED else None
-        if not why_not_plain(survey.graph, node) and (steps or survey.target.runs("Scan")):
-            offers.append(JointCell(survey, cell, steps))
-        return [offer for offer in offers if len(offer.ranks)]
+        return [InputWeights(survey, cell), *_joint(JointCell, survey, cell)]
 
     return [partial(propose, site) for site in survey.sites if isinstance(site, Cell)]
+
+
+def two_level(survey: Survey) -> list[Proposal]:
+    return [partial(_joint, TwoLevelCell, survey, site) for site in survey.sites if isinstance(site, Cell)]

@@ -51,7 +51,7 @@ def split_low_rank(scene: Scene) -> list[str]:
         if layer.groups > 1 or layer.shared or layer.dtype != np.float32 or not (chain := _exact_factors(layer)):
             continue
         axes, op = MATRIX.axes(layer.window.axes), scene.op(layer)
-        sizes = scene.trace.shapes[layer.input][2:] if layer.op == "Conv" else ()
+        sizes = scene.trace.shapes[layer.input][2:] if layer.is_conv else ()
         ops = chain_ops(op, layer.window, sizes, axes, [layer.inputs, len(chain[0]), layer.outputs])
         if sum(map(scene.target.time, ops)) < scene.target.time(op):
             first, last = map(Factor, balanced(chain), axes)

@@ -18,6 +18,8 @@ from hssvd_onnx.passes.offer import Draft, Survey
 _MEMORY = 2**30
 """Bytes of activations in flight, and a quarter of it for one layer's patches."""
 _ROWS_PER_COLUMN, _ROWS, _LEAST_SAMPLES = 24, (8192, 32768), 128
+_HURRY = 4
+"""A hurried refit takes this many times fewer rows and samples."""
 _SPREAD = 4
 """Neighbouring positions are alike, so where there are samples enough, only one in this many is drawn."""
 
@@ -25,11 +27,11 @@ _SPREAD = 4
 class Refit:
     """Runs the original and the draft side by side. Layers must be asked for in graph order."""
 
-    def __init__(self, survey: Survey, draft: Draft, seed: int) -> None:
-        samples = survey.samples
+    def __init__(self, survey: Survey, draft: Draft, seed: int, hurried: bool = False) -> None:
+        samples, self._share = survey.samples, _HURRY if hurried else 1
         self.survey, self.draft, self.samples, self.seed = survey, draft, samples, seed
         self._original, self._compressed = Tape(survey.graph, samples), Tape(draft.graph, samples)
-        self._counts = self._sample_counts()
+        self._counts, self._next_pruning = self._sample_counts(), 0
         self._place = {layer.name: place for place, layer in enumerate(survey.sites)}
         # For each tensor, the place of the last layer that it depends on.
         self._after = {layer.output: place for place, layer in enumerate(survey.sites)}
@@ -42,10 +44,13 @@ class Refit:
         first = layers[0]
         count = self._counts[first.name]
         residuals = [self._residual(layer, first) for layer in layers]
-        self.draft.graph.prune()
+        # Replaced nodes keep their inputs on the tape. Pruning takes a walk of the graph, so a deep one gets few.
+        if (place := self._place[first.name]) >= self._next_pruning:
+            self.draft.graph.prune()
+            self._next_pruning = place + len(self._place) // 100
         self._original.advance([*(layer.output for layer in layers), *filter(None, residuals)], count)
         self._compressed.advance([first.input, *filter(None, residuals)], count)
-        quota = -(-_rows(first) // count)
+        quota = -(-_rows(first) // (count * self._share))
         statistics = self.survey.statistics.layers
         needs_feed = any(value.ndim == 2 for value in self.survey.trace.feed.values())
 
@@ -53,9 +58,7 @@ class Refit:
             original, compressed = self._original.states[index], self._compressed.states[index]
             feed = self.samples[index] if needs_feed else {}
             shares = [statistics[x.name].weights(index, feed, x, original[x.output].shape) for x in layers]
-            at, weights = draw(
-                np.mean(shares, 0), quota, np.random.default_rng([self.seed, index, self._place[first.name]])
-            )
+            at, weights = draw(np.mean(shares, 0), quota, np.random.default_rng([self.seed, index, place]))
             targets = []
             for layer, residual in zip(layers, residuals, strict=True):
                 target = layer.rows(original[layer.output], at)
@@ -91,6 +94,7 @@ class Refit:
         room = _MEMORY // np.maximum(np.maximum.accumulate(usual[::-1])[::-1], held)
         spread = [_rows(layer) * _SPREAD // op.positions for layer, op in zip(self.survey.sites, ops, strict=True)]
         counts = np.maximum(np.minimum(np.maximum.accumulate(np.maximum(spread, _LEAST_SAMPLES)), room), 8)
+        counts = np.maximum(np.minimum(counts, 2 * len(self.samples)) / self._share, 8)
         # Joining costs a run from the start, so counts move in steps.
         stepped = np.minimum(2 ** (np.floor(2 * np.log2(counts)) / 2), len(self.samples))
         return {layer.name: int(count) for layer, count in zip(self.survey.sites, stepped, strict=True)}

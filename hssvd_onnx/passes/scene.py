@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from hssvd_onnx.arrays import Feed
+from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.layers import Layer, Refusal, find_layers
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node
@@ -45,6 +46,12 @@ class Scene:
 
     def op(self, layer: Layer) -> Op:
         return self.ops[layer.nodes[0]]
+
+    def check_globs(self) -> None:
+        names = [x.name for group in (self.layers, self.frozen, self.refusals, self.ops) for x in group]
+        for pattern in (*self.selection.skip, *self.selection.only):
+            if not any(matches(name, pattern) for name in names):
+                raise UsageError(f"no layer's name matches {pattern!r}: `hssvd-onnx inspect` lists them")
 
     def of(self, graph: Graph) -> "Scene":
         """The same view of an edited graph."""

@@ -37,7 +37,8 @@ def rearrange_thin_convolutions(scene: Scene) -> list[str]:
 
 def is_plain(layer: Layer) -> bool:
     window = layer.window
-    return len(window.kernel) == 2 and layer.groups == max(window.dilations) == 1 and not (window.same or layer.shared)
+    plain = len(window.kernel) == 2 and layer.groups == max(window.dilations) == 1
+    return plain and not (window.same or window.extra or layer.shared)
 
 
 def fastest_split(

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from hssvd_onnx.arrays import Count, Shape
 
@@ -40,6 +40,8 @@ class Op:
     """How often it runs, as in an unrolled cell."""
     copies: int = 1
     """How many weights of this shape those runs read."""
+    stored: Count = None
+    """The values that the file holds for its weight, where that is rebuilt from fewer."""
 
     @property
     def taps(self) -> int:
@@ -58,6 +60,7 @@ class Op:
         return self.inputs // self.groups * self.outputs * self.taps * (self.kind not in ("elementwise", "layout"))
 
 
+@runtime_checkable
 class Target(Protocol):
     """Where the model will run."""
 

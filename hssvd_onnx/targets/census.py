@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.graph.layers import Layer
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node, nested
 from hssvd_onnx.graph.sites import FUSED_ATTENTION
 from hssvd_onnx.graph.trace import Trace
-from hssvd_onnx.targets.base import Kind, Op
+from hssvd_onnx.targets.base import Kind, Op, Target
 
 _LAYOUT = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast", "Transpose", "Concat", "Split"),
@@ -88,8 +90,14 @@ def _other(node: Node, trace: Trace, output: str, fused: bool) -> Op:
     return Op(kind, inputs, outputs, positions, input_positions, kernel, op_type=node.op, fused=fused)
 
 
-def count_parameters(graph: Graph) -> int:
-    """The values that the file stores, in subgraphs too."""
+def count_parameters(graph: Graph, target: Target) -> int:
+    """The values that the deployed file stores, in subgraphs too. An NPU's compiler rebuilds what factors stand for."""
+    folded = [] if target.name == "cpu" else graph.rebuilding
+    rebuilt = sum(_size(graph, x.output) - sum(_size(graph, name) for name in x.reads) for x in folded)
     bodies = [body for node in graph.nodes for body in nested(node.proto)]
     inner = [t for body in bodies for t in (*body.initializer, *(a.t for node in body.node for a in node.attribute))]
-    return sum(v.size for v in graph.tensors.values()) + sum(math.prod(t.dims) for t in inner if t.data_type)
+    return rebuilt + sum(v.size for v in graph.tensors.values()) + sum(math.prod(t.dims) for t in inner if t.data_type)
+
+
+def _size(graph: Graph, name: str) -> int:
+    return np.asarray(graph.constant(name)).size

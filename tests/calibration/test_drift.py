@@ -45,7 +45,7 @@ def test_kinds_are_inferred_and_cotangents_have_the_hessian_of_the_loss(kind):
     projections = [
         sum(
             np.vdot(vector, moved[name] - original[name])
-            for name, vector in judge.cotangents(samples[0], original, rng)
+            for name, vector in judge.cotangents(samples[0], original, rng).items()
         )
         for _ in range(600)
     ]

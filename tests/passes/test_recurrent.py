@@ -57,7 +57,8 @@ def test_batch_first_cells_match_the_reference(op, gates):
     graph, (feed,) = load_graph(original), feeds(1, x=(3, 4, 6))
     (node,) = graph.nodes
     identity = np.eye(11, dtype=np.float32)
-    CellWriter(graph, node, identity.dtype, None).write([(d, identity, d.matrix) for d in directions(graph, node)])
+    factors = [(d, graph.store("A", identity), graph.store("B", d.matrix.T)) for d in directions(graph, node)]
+    CellWriter(graph, node, identity.dtype, None).write(factors)
     for expected, value in zip(ReferenceEvaluator(original).run(None, feed), run(graph.to_model(), feed), strict=True):
         np.testing.assert_allclose(value, expected, atol=1e-5)
 

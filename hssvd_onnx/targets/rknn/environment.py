@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hssvd_onnx.errors import ToolkitError, UsageError
+from hssvd_onnx.files import cache_folder
 
 DEFAULT_VERSION = "2.3.2"
 """The release whose runtime most boards have."""
@@ -27,10 +28,6 @@ def check_host() -> None:
             f"rknn-toolkit2 doesn't run on {platform.system()} {platform.machine()}: write an .onnx file here "
             "with --target rk3588, and run `hssvd-onnx export` on the board"
         )
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hssvd-onnx"
 
 
 def find_toolkit(python: str | Path | None, version: str | None, announce: Callable[[str], None]) -> tuple[str, str]:

@@ -1,0 +1,80 @@
+"""Statistics kept on disk, so that another budget on the same model and data doesn't gather them again.
+
+A file's name is a hash of all that went into it. Any file may be deleted at any time.
+"""
+
+import hashlib
+import zipfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.calibration.statistics import LayerStatistics, Statistics
+from hssvd_onnx.errors import UsageError
+from hssvd_onnx.files import atomic
+from hssvd_onnx.graph.layers import Layer
+from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.linalg.moments import Weighting
+
+MOST_BYTES = 2**32
+_FORMAT = 1
+
+
+def cache_path(folder: Path, graph: Graph, layers: Sequence[Layer], samples: Sequence[Feed], *others: object) -> Path:
+    job = version("hssvd-onnx"), _FORMAT, graph.digest(), [layer.name for layer in layers], others
+    digest = hashlib.sha256(repr(job).encode())
+    for name, value in (item for feed in samples for item in feed.items()):
+        digest.update(repr((name, value.shape)).encode() + value.tobytes())
+    return folder / f"{digest.hexdigest()[:32]}.statistics"
+
+
+def cached(path: Path, layers: Sequence[Layer], gather: Callable[[], Statistics]) -> Statistics:
+    with (
+        suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+        np.load(path, allow_pickle=False) as archive,
+    ):
+        statistics = _unpacked(dict(archive), layers)
+        path.touch()
+        return statistics
+    arrays = _packed(statistics := gather(), layers)
+    size = sum(value.nbytes for value in arrays.values())
+    with suppress(OSError, UsageError):  # a full or read-only disk costs only the next run's time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if size < MOST_BYTES:
+            for old in sorted(path.parent.glob("*.statistics"), key=lambda file: -file.stat().st_mtime):
+                if (size := size + old.stat().st_size) > MOST_BYTES:
+                    old.unlink()
+            with atomic(path) as scratch, scratch.open("wb") as file:
+                np.savez(file, **arrays)  # type: ignore[arg-type]
+    return statistics
+
+
+def _packed(statistics: Statistics, layers: Sequence[Layer]) -> dict[str, Array]:
+    arrays = {"no_gradients": np.array(statistics.no_gradients)}
+    for place, layer in enumerate(statistics.layers[layer.name] for layer in layers):
+        arrays[f"{place}.importance"] = np.concatenate(layer.importance)
+        arrays[f"{place}.ends"] = np.cumsum([len(shares) for shares in layer.importance])[:-1]
+        for group, weighting in enumerate(layer.groups):
+            arrays |= {f"{place}.{group}.{k}": np.asarray(v) for k, v in vars(weighting).items() if v is not None}
+    return arrays
+
+
+def _unpacked(arrays: dict[str, Array], layers: Sequence[Layer]) -> Statistics:
+    def weighting(stem: str) -> Weighting:
+        found = {x.name: arrays[stem + x.name] for x in fields(Weighting) if stem + x.name in arrays}
+        first = int(found.pop("first"))
+        return Weighting(first=first, **found)
+
+    found = {
+        layer.name: LayerStatistics(
+            [weighting(f"{place}.{group}.") for group in range(layer.groups)],
+            np.split(arrays[f"{place}.importance"], arrays[f"{place}.ends"]),
+        )
+        for place, layer in enumerate(layers)
+    }
+    return Statistics(found, str(arrays["no_gradients"]))

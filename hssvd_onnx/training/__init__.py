@@ -1,0 +1,1 @@
+"""Training the stored tensors of an ONNX graph. The only package that imports PyTorch."""
