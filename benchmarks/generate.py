@@ -5,6 +5,7 @@ python benchmarks/generate.py huge 36 2048     # 2.4 GB
 """
 
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ def main() -> None:
         model.graph.initializer.append(numpy_helper.from_array(rng.standard_normal(shape, np.float32) * decay, label))
         return label
 
-    for x, y in zip(names, names[1:], strict=False):
+    for x, y in pairwise(names):
         steps = [
             ("MatMul", [x, stored(f"{x}.up", width, 2 * width)], f"{x}a"),
             ("Add", [f"{x}a", stored(f"{x}.bias", 2 * width)], f"{x}b"),

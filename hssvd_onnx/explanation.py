@@ -11,7 +11,7 @@ from hssvd_onnx.graph.attention import find_attention
 from hssvd_onnx.graph.layers import Layer
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node
-from hssvd_onnx.graph.sites import Cell, Table, find_sites
+from hssvd_onnx.graph.sites import Cell, Table
 from hssvd_onnx.passes.heads import query_key, value_output
 from hssvd_onnx.passes.lowrank import Whole, why_not
 from hssvd_onnx.passes.offer import Curve, Narrowing
@@ -46,7 +46,7 @@ def trade_off(original: Scene, final: Scene, outcome: Outcome, drifts: Sequence[
 def all_sites(scene: Scene) -> list[Layer]:
     """Every layer, table and cell, in graph order."""
     place = {node: index for index, node in enumerate(scene.ops)}
-    sites = [*scene.layers, *scene.frozen, *find_sites(scene.graph, list(scene.ops))]
+    sites = [*scene.layers, *scene.frozen, *scene.others]
     return sorted(sites, key=lambda site: place[site.nodes[0]])
 
 

@@ -80,7 +80,7 @@ def _stored(job: Job, scene: Scene, options: Options) -> tuple[Graph, Verdict, l
     """The graph as it will be saved."""
     if options.weights == "keep" and not is_halved(job.original.graph):
         return scene.graph, job.accept(scene.graph, options), []
-    half = halved(scene.graph, options.selection, job.checks, scales=options.size is None)
+    half = halved(scene.graph, options.selection, job.checks, bool(job.data), scales=options.size is None)
     if half and (verdict := job.accept(half, options)).used <= 1:
         return half, verdict, []
     note = "the weights stay in float32, because float16 moved the outputs too far"

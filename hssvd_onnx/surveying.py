@@ -12,7 +12,7 @@ from hssvd_onnx.calibration.cache import cache_path, cached
 from hssvd_onnx.calibration.drift import Judge
 from hssvd_onnx.calibration.statistics import Statistics, collect
 from hssvd_onnx.graph.layers import Layer
-from hssvd_onnx.graph.sites import Table, find_sites
+from hssvd_onnx.graph.sites import Table
 from hssvd_onnx.methods import Method
 from hssvd_onnx.options import Options
 from hssvd_onnx.passes.lowrank import why_not
@@ -28,7 +28,7 @@ def survey_of(
     scene: Scene, method: Method, fit: Sequence[Feed], judge: Judge | None, options: Options, progress: Progress
 ) -> Survey:
     settings = _settings(method, options)
-    others = [site for site in find_sites(scene.graph, list(scene.ops)) if scene.selection.allows(site.name)]
+    others = [site for site in scene.others if scene.selection.allows(site.name)]
     found = [
         *(layer for layer in scene.layers if not (layer.groups > 1 and why_not(layer))),
         *(site for site in others if settings.budget == "size" or not isinstance(site, Table)),

@@ -5,6 +5,7 @@ hssvd-onnx optimize samples/cnn.onnx -o small.onnx --calib samples/calibration.n
     --pass samples/extensions.py:pool_before_relu --target samples/extensions.py:DSP
 """
 
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ def pool_before_relu(model: onnx.ModelProto) -> onnx.ModelProto:
     """`MaxPool(Relu(x)) → Relu(MaxPool(x))`, which leaves the Relu fewer values. `model` is a copy, free to change."""
     nodes = model.graph.node
     reads = [*(name for node in nodes for name in node.input), *(value.name for value in model.graph.output)]
-    for first, second in zip(nodes, nodes[1:], strict=False):
+    for first, second in pairwise(nodes):
         chained = second.input[:1] == first.output[:1] and reads.count(first.output[0]) == len(second.output) == 1
         if (first.op_type, second.op_type) == ("Relu", "MaxPool") and chained:
             first.op_type, second.op_type = "MaxPool", "Relu"

@@ -1,4 +1,4 @@
-"""hssvd-onnx as a pass of Microsoft's Olive. Needs `pip install olive-ai`:
+"""hssvd-onnx as a pass of Microsoft's Olive. Needs `pip install olive-ai requests 'opentelemetry-sdk<1.40'`:
 
 python samples/olive_pass.py samples/cnn.onnx samples/calibration.npz small.onnx
 """

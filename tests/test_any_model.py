@@ -65,7 +65,8 @@ def test_layers_in_local_functions_are_optimized():
     proto = model("(float[N, 64] x) => (float[N, 32] features) { features = mine.Block(x, w1, w2) }")
     proto.graph.initializer.extend(t for t in mlp().graph.initializer if t.name[0] == "w")
     proto.opset_import.add(domain="mine", version=1)
-    text = '<domain: "mine", opset_import: ["": 17]> Block (x, v, w) => (y) { a = MatMul(x, v) b = Relu(a) y = MatMul(b, w) }'
+    text = """<domain: "mine", opset_import: ["": 17]>
+        Block (x, v, w) => (y) { a = MatMul(x, v)  b = Relu(a)  y = MatMul(b, w) }"""
     proto.functions.append(onnx.parser.parse_function(text))
     result, report = hssvd_onnx.optimize(proto, X, flops=0.5)
     assert report.after.macs <= 0.5 * (64 * 128 + 128 * 32)
@@ -178,3 +179,47 @@ def test_models_past_a_limit_are_refused():
     for proto, what in ((huge, "parameters, and the limit"), (deep, "25 levels of subgraphs")):
         with pytest.raises(ModelError, match=what):
             hssvd_onnx.optimize(proto)
+
+
+def test_a_size_that_is_declared_free_but_is_not_is_found():
+    proto = model(
+        "(float[N, 3, H, W] x) => (float[N, 4, W] y) { a = Conv<strides=[48,1]>(x, w)  y = Squeeze(a, rows) }",
+        w=(4, 3, 48, 1),
+        rows=[2],
+    )
+    assert hssvd_onnx.inspect(proto).input_shapes["x"][2] == 48
+
+
+def test_a_small_sensitive_weight_stays_in_float32_while_the_large_one_is_halved():
+    rng = np.random.default_rng(0)
+    common = 30 * rng.standard_normal((16, 16))
+    proto = model(
+        "(float[N, 16] x) => (float[N, 512] y) { xx = Concat<axis=1>(x, x)  a = MatMul(xx, v)  y = MatMul(a, w) }",
+        v=np.vstack([common, rng.standard_normal((16, 16)) - common]),
+        w=(16, 512),
+    )
+    result = hssvd_onnx.optimize(proto, weights="fp16").model
+    assert {t.dims[1]: t.data_type for t in result.graph.initializer} == {
+        16: TensorProto.FLOAT,
+        512: TensorProto.FLOAT16,
+    }
+
+
+def test_layers_that_decide_later_shapes_are_left_alone():
+    rng = np.random.default_rng(0)
+    proto = model(
+        """(float[1, 64] x) => (float[T, 64] features) {
+            [durations] a = MatMul(x, v)  b = Abs(a)  c = ReduceSum(b, last)  d = Ceil(c)  n = Cast<to=7>(d)
+            s = Concat<axis=1>(n, one)  shape = Reshape(s, last)  rows = Expand(x, shape)
+            [decoder] features = MatMul(rows, w) }""",
+        v=2 * decaying(rng, 64, 64),
+        w=decaying(rng, 64, 64),
+        last=[-1],
+        one=[[1]],
+    )
+    result, report = hssvd_onnx.optimize(proto, X, size=0.75)
+    assert {layer.name: layer.reason for layer in report.layers} == {
+        "decoder": "",
+        "durations": "later shapes depend on its values",
+    }
+    assert all(error(proto, result, feed) < 0.05 for feed in feeds(20, 9, x=(1, 64)))

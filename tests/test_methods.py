@@ -54,7 +54,8 @@ def test_mse_bounds_the_error_of_the_weight_even_with_data(mse):
 def test_the_savings_in_macs_are_equations_20_and_26():
     steps, inputs, hidden, rank = 6, 40, 48, 8
     cell = model(
-        f"(float[{steps}, 1, {inputs}] x) => (float[{steps}, 1, 1, {hidden}] y) {{ y = LSTM<hidden_size={hidden}>(x, w, r) }}",
+        f"""(float[{steps}, 1, {inputs}] x) => (float[{steps}, 1, 1, {hidden}] y) {{
+            y = LSTM<hidden_size={hidden}>(x, w, r) }}""",
         w=(1, 4 * hidden, inputs),
         r=(1, 4 * hidden, hidden),
     )

@@ -29,7 +29,7 @@ class Page(HTMLParser):
 def report():
     proto = mlp()
     proto.graph.node[0].name = HOSTILE
-    return hssvd_onnx.optimize(proto, feeds(200, x=(1, 64)), flops=0.5, method="factorize", skip=["second"]).report
+    return hssvd_onnx.optimize(proto, feeds(200, x=(1, 64)), size=0.6, method="factorize", skip=["second"]).report
 
 
 def test_the_page_shows_each_layer_and_fetches_nothing(report):
@@ -44,7 +44,7 @@ def test_the_page_shows_each_layer_and_fetches_nothing(report):
 def test_the_layers_and_the_curve_agree_with_the_totals(report):
     assert sum(layer.macs_after for layer in report.layers) == report.after.macs
     curve, (output,) = report.trade_off, report.outputs
-    assert curve.share == report.after.macs / report.before.macs
+    assert curve.share == report.after.parameters / report.before.parameters
     assert curve.drifts[curve.shares.index(curve.share)] == pytest.approx(output.drift / output.limit)
     assert curve.drifts == sorted(curve.drifts, reverse=True)
 

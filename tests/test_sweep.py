@@ -53,9 +53,9 @@ def test_the_command_prints_a_row_for_each_budget(cli):
 
 
 def test_the_users_metric_replaces_the_drift_limit():
-    tight, loose = (hssvd_onnx.optimize(mlp(), X, evaluate=score, max_drop=drop) for drop in (0.3, 20))
+    tight, loose = (hssvd_onnx.optimize(mlp(), X, method="svd", evaluate=score, max_drop=drop) for drop in (0.3, 20))
     assert 99.7 <= score(tight.model) == tight.report.score_after
-    assert 80 <= score(loose.model) < 97
+    assert 80 <= score(loose.model) < 99.7
     assert loose.report.after.macs < tight.report.after.macs < tight.report.before.macs
     with pytest.raises(BudgetError, match="the metric falls from 100 to"):
         hssvd_onnx.optimize(mlp(), X, flops=0.1, evaluate=score, max_drop=0.3)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -137,6 +138,21 @@ def collect(
     progress: Progress,
 ) -> Statistics:
     """Stream the samples through the model once. Without a `judge` there are no gradients: every error counts alike."""
+    accumulators, failure = _accumulate(graph, layers, samples, judge, seed, provider, progress)
+    with threadpool_limits(1):  # by now the sessions are gone, which held the weights three times over
+        finished = parallel(_Accumulator.finish, accumulators)
+        return Statistics({layer.name: result for layer, result in zip(layers, finished, strict=True)}, failure)
+
+
+def _accumulate(
+    graph: Graph,
+    layers: Sequence[Layer],
+    samples: Sequence[Feed],
+    judge: Judge | None,
+    seed: int,
+    provider: str,
+    progress: Progress,
+) -> tuple[list[_Accumulator], str]:
     tensors = [layer.output for layer in layers]
     forward = Session(graph, [*graph.outputs, *(layer.input for layer in layers), *tensors], provider=provider)
     reverse, only, failure = None, None, ""
@@ -151,7 +167,8 @@ def collect(
         rng, feed = np.random.default_rng([seed, index]), samples[index]
         values, gradients = feed | forward(feed), {}
         if reverse and judge and only in (None, _shapes(feed)):
-            gradients = reverse(values, judge.cotangents(feed, {name: values[name] for name in graph.outputs}, rng))
+            with suppress(ModelError):  # an inner size that the examples all shared may differ in this sample
+                gradients = reverse(values, judge.cotangents(feed, {name: values[name] for name in graph.outputs}, rng))
         return [a.observe(values, gradients.get(a.layer.output), rng) for a in accumulators]
 
     with threadpool_limits(1):
@@ -159,8 +176,7 @@ def collect(
         for _, observations in zip(track(range(len(samples)), "calibrating", progress), results, strict=True):
             for accumulator, observation in zip(accumulators, observations, strict=True):
                 accumulator.add(*observation)
-        finished = parallel(_Accumulator.finish, accumulators)
-        return Statistics({layer.name: result for layer, result in zip(layers, finished, strict=True)}, failure)
+    return accumulators, failure
 
 
 def _shapes(feed: Feed) -> Shape:
@@ -181,9 +197,11 @@ def _differentiate(
 
     shapes = list(map(_shapes, samples))
     try:
-        return build({0, *np.argmin(shapes, 0).tolist(), *np.argmax(shapes, 0).tolist()}), None
+        return build(
+            {*range(min(len(samples), 4)), *np.argmin(shapes, 0).tolist(), *np.argmax(shapes, 0).tolist()}
+        ), None
     except ModelError:
         ((commonest, count),) = Counter(shapes).most_common(1)
         if not _LEAST_GRADIENTS <= count < len(shapes):
             raise
-        return build({shapes.index(commonest)}), commonest
+        return build(set([index for index, shape in enumerate(shapes) if shape == commonest][:4])), commonest

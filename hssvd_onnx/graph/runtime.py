@@ -15,6 +15,7 @@ from hssvd_onnx.errors import ModelError, UsageError, one_line, one_of
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.noise import RANDOM, fixed_noise
+from hssvd_onnx.memory import release
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -39,6 +40,7 @@ class Session:
     ) -> None:
         self.wanted = list(dict.fromkeys(graph.outputs if wanted is None else wanted))
         model, large = extract(graph, self.wanted, given or {})
+        release()
         self.inputs = [value.name for value in model.graph.input]
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -137,5 +139,6 @@ def parallel(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
             pending.append(pool.submit(work, item))
             if len(pending) > 2 * CORES:
                 yield pending.popleft().result()
+                release()
         while pending:
             yield pending.popleft().result()

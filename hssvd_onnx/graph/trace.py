@@ -1,6 +1,7 @@
 """True shapes, found by running the graph once: files declare wrong ones, and inference gives up on dynamic ones."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from hssvd_onnx.graph.model import Graph, declared_shape, element_type
 from hssvd_onnx.graph.runtime import Session, extract
 
 _SMALL = 16
+_OTHER_SIZES = 48, 32, 256, 3
+"""To try for dynamic axes. Files often declare a size as free although the model takes only one."""
 
 
 @dataclass(frozen=True)
@@ -75,18 +78,20 @@ def fits(shape: Shape, declared: tuple[int | str, ...] | None) -> bool:
     )
 
 
-def made_up_feed(graph: Graph, shapes: Mapping[str, Shape], seed: int = 0, like: Feed | None = None) -> Feed:
+def made_up_feed(
+    graph: Graph, shapes: Mapping[str, Shape], seed: int = 0, like: Feed | None = None, size: int = 0
+) -> Feed:
     """Random inputs at `shapes`, or at guessed ones. They may check an exact rewrite, and never justify a lossy one.
 
-    Inputs that `shapes` doesn't name come from the real sample `like` where they can.
+    Inputs that `shapes` doesn't name come from the real sample `like` where they can. `size` replaces the guesses.
     """
     check_shapes(graph, shapes)
     rng = np.random.default_rng(seed)
     declared = {value.name: declared_shape(value) or () for value in graph.inputs}
     named = {
-        axis: size
+        axis: n
         for name, shape in shapes.items()
-        for axis, size in zip(declared[name], shape, strict=False)
+        for axis, n in zip(declared[name], shape, strict=False)
         if isinstance(axis, str) and axis != "?"
     }
     feed = {}
@@ -96,9 +101,11 @@ def made_up_feed(graph: Graph, shapes: Mapping[str, Shape], seed: int = 0, like:
             raise ModelError(f"the input {name!r} is not a tensor")
         dtype = element_type(value)
         usual = (
-            like[name].shape if like else tuple(_guess(axes, index, dtype.kind == "f") for index in range(len(axes)))
+            like[name].shape
+            if like
+            else tuple(_guess(axes, index, dtype.kind == "f", size) for index in range(len(axes)))
         )
-        shape = shapes.get(name) or tuple(named.get(str(a), size) for a, size in zip(axes, usual, strict=False))
+        shape = shapes.get(name) or tuple(named.get(str(a), n) for a, n in zip(axes, usual, strict=False))
         if like:
             feed[name] = np.resize(like[name], shape or usual)
         elif dtype.kind == "f" and "scale" in name.lower():
@@ -118,21 +125,22 @@ def made_up_feed(graph: Graph, shapes: Mapping[str, Shape], seed: int = 0, like:
 
 def made_up_feeds(graph: Graph, session: Session, shapes: Mapping[str, Shape], count: int) -> list[Feed]:
     """Made-up inputs that the model is known to run on."""
-    feeds = [made_up_feed(graph, shapes, seed) for seed in range(count)]
-    try:
-        session(feeds[0])
-    except ModelError as error:
-        tried = {name: value.shape for name, value in feeds[0].items()}
-        raise UsageError(f"the model doesn't run on made-up inputs {tried}: give --input-shape or --calib") from error
-    return feeds
+    for size in (0, *_OTHER_SIZES):
+        with suppress(ModelError):
+            session(made_up_feed(graph, shapes, size=size))
+            return [made_up_feed(graph, shapes, seed, size=size) for seed in range(count)]
+    tried = {name: value.shape for name, value in made_up_feed(graph, shapes).items()}
+    raise UsageError(f"the model doesn't run on made-up inputs {tried}: give --input-shape or --calib")
 
 
-def _guess(axes: tuple[int | str, ...], index: int, is_float: bool) -> int:
+def _guess(axes: tuple[int | str, ...], index: int, is_float: bool, size: int) -> int:
     axis = axes[index]
     if isinstance(axis, int):
         return axis
     if index == 0 or "batch" in axis.lower() or (len(axes) == 3 and index == 1 and axes[0] in (2, 4)):  # stacked states
         return 1
+    if size:
+        return size
     if len(axes) == 2 and is_float:  # a waveform
         return 512
     return 224 if len(axes) == 4 and (axes[1] in (1, 3) or axes[3] in (1, 3)) else 64

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.steps import deciding_shapes
 from hssvd_onnx.graph.trace import Trace
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "LayerNormalization", "Scan")
@@ -15,12 +16,13 @@ _LARGEST_TABLE = 2**22
 def trainable(graph: Graph, trace: Trace, allows: Callable[[str], bool]) -> list[str]:
     """The stored tensors behind the weights and biases of the layers whose names are allowed."""
     uses: dict[str, bool] = {}
+    pinned = deciding_shapes(graph, trace, [node for node in graph.nodes if node.op in _WEIGHTED])
     for node in (node for node in graph.nodes if trace.live.intersection(node.reads)):
         products = [x for name in node.reads if (x := graph.producers.get(name)) and x.op in (*_WEIGHTED, "Gather")]
         is_bias = node.op == "Add" and any(x.output in trace.live for x in products)
         is_table = node.op == "Gather" and np.prod(trace.shapes.get(node.inputs[0], ())) <= _LARGEST_TABLE
         if node.op in _WEIGHTED or is_bias or is_table:
-            allowed = allows(products[0].name if is_bias else node.name)
+            allowed = node not in pinned and allows(products[0].name if is_bias else node.name)
             for name in (source for read in node.reads if graph.is_constant(read) for source in _sources(graph, read)):
                 uses[name] = uses.get(name, True) and allowed
     return [name for name, allowed in uses.items() if allowed and name not in graph.outputs and _is_learnt(graph, name)]

@@ -8,7 +8,7 @@ from onnx import ModelProto
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.graph.trace import made_up_feed
+from hssvd_onnx.graph.trace import made_up_feeds
 from hssvd_onnx.passes import batchnorm, half, hoist, pairing, query_key, redundancy, stem, unfuse
 from hssvd_onnx.passes.exact import ExactRewrites, Rewrite
 from hssvd_onnx.passes.scene import Selection, look
@@ -42,9 +42,9 @@ class _ExactPass:
         input_shapes: Mapping[str, Shape] | None = None,
     ) -> ModelProto:
         graph = load_graph(model)
-        feed = made_up_feed(graph, input_shapes or {})
+        (feed,) = made_up_feeds(graph, session := Session(graph), input_shapes or {}, 1)
         scene = look(graph, feed, choose_target(target, dtype))
-        return ExactRewrites(Session(graph), [feed]).apply(scene, [self._rewrite]).graph.to_model()
+        return ExactRewrites(session, [feed]).apply(scene, [self._rewrite]).graph.to_model()
 
 
 fold_batch_normalization = _ExactPass(batchnorm.fold_batch_normalization)
@@ -58,9 +58,11 @@ unfuse_projections = _ExactPass(unfuse.unfuse_projections)
 
 
 def store_float16(model: ModelProto) -> ModelProto:
-    """Store weights as float16 behind a `Cast`, unless that moves an output by 0.5% on made-up inputs."""
+    """Store weights as float16 behind a `Cast`, as far as that leaves the outputs alone on made-up inputs."""
     graph = load_graph(model)
-    return (half.halved(graph, Selection(), [made_up_feed(graph, {})]) or graph).to_model()
+    return (
+        half.halved(graph, Selection(), made_up_feeds(graph, Session(graph), {}, 2), real=False) or graph
+    ).to_model()
 
 
 def factorize(model: ModelProto, calibration: Any, **options: Any) -> ModelProto:

@@ -8,10 +8,15 @@ from hssvd_onnx.calibration.drift import relative_change
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.graph.steps import before_rounding
 from hssvd_onnx.passes.scene import Selection
 
 ROUNDING = 0.005
 """The relative change in an output that float16 weights may cause."""
+_MARGIN = 5
+"""Real inputs can move an output this many times further than made-up ones do."""
+_SHARES = 1, 0.9, 0.6
+"""Of the values to try, largest weights first: a small weight adds as much error as a large one."""
 _LEAST_VALUES = 256
 _WEIGHTS = {
     "Conv": (1,),
@@ -26,40 +31,38 @@ _RANGE = 2.0**-14, 65504
 """Of float16's normal numbers."""
 
 
-def halved(graph: Graph, selection: Selection, samples: list[Feed], scales: bool = True) -> Graph | None:
-    """A copy with float16 weights, or `None` if they move the outputs on the samples by more than `ROUNDING`.
-
-    A weight with a channel outside float16's range gets a power of two for each channel, or without `scales` stays.
-    """
-    result, stepped = graph.copy(), _before_rounding(graph)
+def halved(graph: Graph, selection: Selection, samples: list[Feed], real: bool, scales: bool = True) -> Graph | None:
+    """A copy with float16 weights, or `None` if even the largest alone move the outputs on the samples too far."""
+    stepped, axes = before_rounding(graph), {}
     for name, value in graph.tensors.items() if graph.opset >= 7 else ():
-        is_large = value.dtype == np.float32 and value.ndim > 1 and value.size >= _LEAST_VALUES
-        if (
-            not is_large
-            or name in stepped
-            or (axis := _channel_axis(graph, name, selection)) is None
-            or not np.isfinite(value).all()
-        ):
-            continue
-        peaks = np.abs(value).max(tuple(a for a in range(value.ndim) if a != axis % value.ndim), keepdims=True)
-        if peaks.max() < _RANGE[1] and peaks[peaks > 0].min(initial=1) > _RANGE[0]:
-            result.emit("Cast", [value.astype(np.float16)], f"{name}.float16", name, to=TensorProto.FLOAT)
-        elif scales:
-            powers = np.ldexp(np.float32(1), np.frexp(peaks)[1].clip(-126, 127))
-            cast = result.emit("Cast", [(value / powers).astype(np.float16)], f"{name}.float16", to=TensorProto.FLOAT)
-            result.emit("Mul", [cast, powers], f"{name}.scale", name)
-    if result.tensors.keys() == graph.tensors.keys():
-        return result
+        is_large = value.dtype == np.float32 and value.ndim > 1 and value.size >= _LEAST_VALUES and name not in stepped
+        if is_large and (axis := _channel_axis(graph, name, selection)) is not None and np.isfinite(value).all():
+            axes[name] = axis
+    if not axes:
+        return graph
+    names = sorted(axes, key=lambda name: -graph.tensors[name].size)
+    sizes = np.cumsum([graph.tensors[name].size for name in names])
     answers = dict(zip(map(id, samples), map(Session(graph), samples), strict=True))  # one session at a time
-    return result if relative_change(lambda feed: answers[id(feed)], Session(result), samples) < ROUNDING else None
+    for count in dict.fromkeys(np.searchsorted(sizes, np.multiply(_SHARES, sizes[-1])) + 1):
+        result = graph.copy()
+        for name in names[:count]:
+            _halve(result, name, axes[name], scales)
+        change = relative_change(lambda feed: answers[id(feed)], Session(result), samples)
+        if change < (ROUNDING if real else ROUNDING / _MARGIN):
+            return result
+    return None
 
 
-def _before_rounding(graph: Graph) -> set[str]:
-    """Tensors whose values reach a step, as a speech model's durations do, where the least change can be a whole one."""
-    nodes = graph.nodes
-    sizes = {node.output for node in nodes if node.op in ("Shape", "Size")}
-    steps = [node.output for node in nodes if node.op in ("Ceil", "Floor", "Round")]
-    return {name for node in graph.upstream(steps, sizes) for name in node.reads}
+def _halve(graph: Graph, name: str, axis: int, scales: bool) -> None:
+    """With a channel outside float16's range, it gets a power of two for each channel, or without `scales` stays."""
+    value = graph.tensors[name]
+    peaks = np.abs(value).max(tuple(a for a in range(value.ndim) if a != axis % value.ndim), keepdims=True)
+    if peaks.max() < _RANGE[1] and peaks[peaks > 0].min(initial=1) > _RANGE[0]:
+        graph.emit("Cast", [value.astype(np.float16)], f"{name}.float16", name, to=TensorProto.FLOAT)
+    elif scales:
+        powers = np.ldexp(np.float32(1), np.frexp(peaks)[1].clip(-126, 127))
+        cast = graph.emit("Cast", [(value / powers).astype(np.float16)], f"{name}.float16", to=TensorProto.FLOAT)
+        graph.emit("Mul", [cast, powers], f"{name}.scale", name)
 
 
 def is_halved(graph: Graph) -> bool:

@@ -9,6 +9,8 @@ from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.layers import Layer, Refusal, find_layers
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.sites import find_sites
+from hssvd_onnx.graph.steps import deciding_shapes
 from hssvd_onnx.graph.trace import Trace, trace
 from hssvd_onnx.targets.base import Op, Target
 from hssvd_onnx.targets.census import census
@@ -53,6 +55,13 @@ class Scene:
             if not any(matches(name, pattern) for name in names):
                 raise UsageError(f"no layer's name matches {pattern!r}: `hssvd-onnx inspect` lists them")
 
+    @property
+    def others(self) -> list[Layer]:
+        """The tables and cells."""
+        sites = list(find_sites(self.graph, list(self.ops)))
+        pinned = deciding_shapes(self.graph, self.trace, [site.nodes[0] for site in (*self.layers, *sites)])
+        return [site for site in sites if site.nodes[0] not in pinned]
+
     def of(self, graph: Graph) -> "Scene":
         """The same view of an edited graph."""
         return look(graph, self.trace.feed, self.target, self.selection)
@@ -64,6 +73,9 @@ def look(graph: Graph, feed: Feed, target: Target, selection: Selection = Select
     ops = census(graph, shapes, found)
     layers = [layer for layer in found if layer.nodes[0] in ops]
     refusals += [Refusal(x.name, x.op, "it doesn't depend on the inputs") for x in found if x.nodes[0] not in ops]
+    pinned = deciding_shapes(graph, shapes, [layer.nodes[0] for layer in layers])
+    refusals += [Refusal(x.name, x.op, "later shapes depend on its values") for x in layers if x.nodes[0] in pinned]
+    layers = [layer for layer in layers if layer.nodes[0] not in pinned]
     allowed = [layer for layer in layers if selection.allows(layer.name)]
     frozen = [layer for layer in layers if not selection.allows(layer.name)]
     return Scene(graph, shapes, ops, allowed, frozen, refusals, selection, target)

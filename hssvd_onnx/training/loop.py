@@ -18,7 +18,7 @@ from hssvd_onnx.training.soap import Soap
 
 _STEP_MACS, _BATCH = 1e10, (8, 128)
 _RATE, _MOST_RATE = 5e-3, 0.04
-"""A step as a share of a tensor's RMS, for a full batch and a loss at the drift limit. It grows with the loss's root."""
+"""A step as a share of a tensor's RMS, for a full batch and a loss at the drift limit. It grows as the loss's root."""
 _WARM_UP, _EXAMS, _PATIENCE, _SETBACKS = 20, 16, 3, 3
 
 

@@ -98,7 +98,7 @@ def test_a_killed_run_resumes_and_then_removes_its_checkpoint(tmp_path):
 
 
 def test_labels_teach_what_the_original_does_not_know():
-    original = mlp(outputs=4, name="logits")
+    original = mlp(outputs=20, name="logits")  # with fewer, its hidden layer would be held to the original's
     wanted = (X[:, 0] > 0).astype(int)
     order = np.r_[np.arange(600), np.arange(50)]  # duplicates must not shift the labels
     given = hssvd_onnx.optimize(original, method="svd", flops=0.5).model

@@ -63,13 +63,15 @@ CASES = [
         for n in (0, 1)
     ),
     (
-        """y = If(c) <then_branch = a () => (float[] p) { p = Tanh(x) }, else_branch = b () => (float[] q) { q = Sin(x) }>""",
+        """y = If(c) <then_branch = a () => (float[] p) { p = Tanh(x) },
+            else_branch = b () => (float[] q) { q = Sin(x) }>""",
         ROWS,
         {"c": False},
     ),
     (
         """f, y = Scan(h, x) <num_scan_inputs=1, scan_input_directions=[1], scan_output_directions=[1],
-            body = g (float[2, 6] s, float[2, 6] v) => (float[2, 6] t, float[2, 6] o) { t = Add(s, v)  o = Mul(t, h) }>""",
+            body = g (float[2, 6] s, float[2, 6] v) => (float[2, 6] t, float[2, 6] o) {
+                t = Add(s, v)  o = Mul(t, h) }>""",
         ROWS,
         {"h": (2, 6)},
     ),
