@@ -20,17 +20,19 @@ METHODS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=METHODS)
+    parser.add_argument("methods", nargs="*")
     parser.add_argument("--flops", type=float)
     parser.add_argument("--size", type=float)
-    parser.add_argument("--time", default="30s")
+    parser.add_argument("--time", default="25s")
     args = parser.parse_args()
     original, images, test = onnx.load(SAMPLES / f"{args.model}.onnx"), fashion("train")[0], fashion("t10k")
     baseline = accuracy(original, *test)
     print(f"The original scores {baseline:.2f}.\n| Method | Drop | After `finetune` | MACs | Parameters | Speedup |")
-    for method in METHODS[args.model]:
+    for method in args.methods or METHODS[args.model]:
         training = {"finetune": args.time} if method == "tucker-pca" else {}  # it has no form without training
+        dense = {"alpha": 0.1} if method == "htt" else {}  # the usual quarter would be most of the budget
         model, report = hssvd_onnx.optimize(
-            original, images, method=method, flops=args.flops, size=args.size, **training
+            original, images, method=method, flops=args.flops, size=args.size, **training, **dense
         )
         trained = model if training else hssvd_onnx.finetune(model, original, images, time=args.time).model
         before, after = report.before, report.after

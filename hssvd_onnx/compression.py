@@ -95,6 +95,8 @@ class Compressor:
                 plan = min(fitting, key=lambda plan: plan.drift)
                 return Outcome(self.build(plan), plan, allocator, budget, self._target(budget))
         slower = " without making a layer slower" if budget == "flops" and not self._method.published else ""
+        if all(isinstance(curve, Whole) for curve in self.curves):
+            slower = ", since no layer can be changed (`hssvd-onnx inspect` says why)"
         least = np.ceil(1000 * min(tried.values())) / 1000
         raise BudgetError(f"--{budget} {share:g} can't be met{slower}: the least that can is {least:g}")
 

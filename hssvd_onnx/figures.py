@@ -72,10 +72,9 @@ def points(sweep: Sweep) -> Table:
             "file": si(after.bytes, "B"),
             f"time, {report.time_is}": kept(before.time_us, after.time_us),
             "drift": f"{drift.drift:.3g}",
-            f"limit {drift.limit:.3g}" if len(report.outputs) == 1 else "limit": f"{drift.upper / drift.limit:.2f}×",
-            drift.agreement_name if len(report.outputs) == 1 else "agreement": (
-                _agreement(drift).split(" ")[0] if len(report.outputs) == 1 else _agreement(drift)
-            ),
+            "at most": f"{drift.upper:.3g}",
+            "limit": f"{drift.limit:.3g}",
+            "on held-out samples": _agreement(drift),
         }
         if _scored(report):
             row[f"your metric, from {report.score_before:.4g}"] = f"{report.score_after:.4g}"

@@ -113,7 +113,7 @@ def test_quantized_layers_are_left_with_a_reason(tmp_path):
     proto = onnx.load(tmp_path / "q.onnx")
     assert reasons(proto) == ["it is quantized"] * 2
     assert_same(proto, hssvd_onnx.optimize(proto, X, weights="fp16").model, FRESH, 0)
-    with pytest.raises(BudgetError, match="the least that can is 1"):
+    with pytest.raises(BudgetError, match=r"no layer can be changed.*the least that can is 1"):
         hssvd_onnx.optimize(proto, X, flops=0.5)
 
 
@@ -223,3 +223,8 @@ def test_layers_that_decide_later_shapes_are_left_alone():
         "durations": "later shapes depend on its values",
     }
     assert all(error(proto, result, feed) < 0.05 for feed in feeds(20, 9, x=(1, 64)))
+
+
+def test_the_reported_sizes_are_those_of_the_files():
+    result, report = hssvd_onnx.optimize(mlp(), weights="fp16")
+    assert (report.before.bytes, report.after.bytes) == (mlp().ByteSize(), result.ByteSize())

@@ -102,9 +102,14 @@ def model_files(path: Path) -> list[Path]:
 
 
 def stored_bytes(model: onnx.ModelProto) -> int:
-    """The size of the model's files. Protobuf can't measure a message of over 2 GB, so large ones are summed."""
-    weights = sum(tensor.ByteSize() for tensor in model.graph.initializer)
-    return model.ByteSize() if weights < _PROTOBUF_LIMIT else weights
+    """The size of the model's file. Protobuf would make a copy to measure it, and can't for one of over 2 GB."""
+
+    def field(size: int) -> int:
+        return 1 + -(-max(size.bit_length(), 1) // 7) + size
+
+    weights = sum(field(tensor.ByteSize()) for tensor in model.graph.initializer)
+    rest: int = without(model, {"graph"}).ByteSize()
+    return rest + field(without(model.graph, {"initializer"}).ByteSize() + weights)
 
 
 def data_path(path: Path) -> Path:

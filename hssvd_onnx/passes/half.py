@@ -42,12 +42,13 @@ def halved(graph: Graph, selection: Selection, samples: list[Feed], real: bool, 
         return graph
     names = sorted(axes, key=lambda name: -graph.tensors[name].size)
     sizes = np.cumsum([graph.tensors[name].size for name in names])
-    answers = dict(zip(map(id, samples), map(Session(graph), samples), strict=True))  # one session at a time
+    # One session at a time, and none that folds the casts into another copy of the weights.
+    answers = dict(zip(map(id, samples), map(Session(graph, optimize=False), samples), strict=True))
     for count in dict.fromkeys(np.searchsorted(sizes, np.multiply(_SHARES, sizes[-1])) + 1):
         result = graph.copy()
         for name in names[:count]:
             _halve(result, name, axes[name], scales)
-        change = relative_change(lambda feed: answers[id(feed)], Session(result), samples)
+        change = relative_change(lambda feed: answers[id(feed)], Session(result, optimize=False), samples)
         if change < (ROUNDING if real else ROUNDING / _MARGIN):
             return result
     return None
