@@ -13,7 +13,8 @@ _PERIOD = 8191
 
 def fixed_noise(node: Node) -> list[NodeProto]:
     """Nodes that fill the output from a table, which is seeded by the output's name."""
-    get, rng, nodes = node.attributes.get, np.random.default_rng(zlib.crc32(node.output.encode())), []
+    get, rng = node.attributes.get, np.random.default_rng(zlib.crc32(node.output.encode()))
+    nodes: list[NodeProto] = []
 
     def op(kind: str, *inputs: str, **attributes: object) -> str:
         nodes.append(helper.make_node(kind, inputs, [f"{node.output}/fixed noise/{len(nodes)}"], **attributes))  # type: ignore[arg-type]

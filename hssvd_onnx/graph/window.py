@@ -118,7 +118,7 @@ class Window:
         batch, channels, sizes = x.shape[0], x.shape[1], x.shape[2:]
         if self.extra:
             spread = np.zeros((batch, channels, *self._spread(sizes)), np.float32)
-            spread[(..., *(slice(None, None, stride) for stride in self.strides))] = x
+            spread[(slice(None), slice(None), *(slice(None, None, stride) for stride in self.strides))] = x
             return self._direct.patches(spread, at)
         spans = list(zip(sizes, self.padding(sizes), strict=True))
         padded = np.zeros((batch, *(size + sum(pads) for size, pads in spans), channels), np.float32)

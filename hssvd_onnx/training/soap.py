@@ -41,10 +41,10 @@ class _State:
         spread = (self.power / (1 - _MEMORY**step)).sqrt_()
         direction = self.rotated(self.momentum / spread.add_(1e-3 * spread.mean() + 1e-20), back=True)
         if self.covariances and step % _REFRESH == 3:
-            self._refresh()
+            with torch.autocast(gradient.device.type, enabled=False):
+                self._refresh()
         return direction
 
-    @torch.autocast("cpu", enabled=False)
     def _refresh(self) -> None:
         """One power iteration, which keeps the directions in their order, so that `power` still describes them."""
         momentum = self.rotated(self.momentum, back=True)
