@@ -44,13 +44,13 @@ def run(job: Job, options: Options, strict: bool = True) -> Result:
     stored, verdict, notes = _stored(job, final, options)
     if strict:
         job.accept.require(verdict)
-    target, model = final.target, stored.to_model()
-    measured = target.name == "cpu"
+    target, measured = final.target, final.target.name == "cpu"
     times = (
         time_sessions([job.session, verdict.session], final.trace.feed, 0.4 if strict else 0.15)
         if measured
         else [None, None]
     )
+    model = stored.to_model()
     job.progress("verifying", 1, 1)
     scene, curves = (job.compressor.survey, job.compressor.curves) if outcome else (job.scene, None)
     report = Report(
@@ -80,6 +80,7 @@ def _stored(job: Job, scene: Scene, options: Options) -> tuple[Graph, Verdict, l
     """The graph as it will be saved."""
     if options.weights == "keep" and not is_halved(job.original.graph):
         return scene.graph, job.accept(scene.graph, options), []
+    job.session.rest()  # loading float16 weights takes more than twice their float32 size
     half = halved(scene.graph, options.selection, job.checks, bool(job.data), scales=options.size is None)
     if half and (verdict := job.accept(half, options)).used <= 1:
         return half, verdict, []

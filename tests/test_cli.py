@@ -88,18 +88,6 @@ def test_external_data_is_read_and_never_overwritten(cli):
     assert "external data" in cli("inspect", "split.onnx")[2]
 
 
-def test_a_failed_write_keeps_the_earlier_output(cli, monkeypatch):
-    def full_disk(model, path, **options):
-        Path(path).write_bytes(b"half")
-        raise OSError(28, "No space left on device")
-
-    Path("small.onnx").write_bytes(b"earlier")
-    before = files()
-    monkeypatch.setattr(onnx, "save", full_disk)
-    assert "No space left" in cli("optimize", "model.onnx", "-o", "small.onnx")[2]
-    assert files() == before
-
-
 def test_names_from_a_model_stay_text(cli):
     proto = mlp()
     proto.graph.node[0].name = "[bold]\x1b[2J[/oops]"

@@ -1,9 +1,11 @@
 """Running a graph, or any slice of it, on onnxruntime."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import onnx
@@ -40,7 +42,6 @@ class Session:
     ) -> None:
         self.wanted = list(dict.fromkeys(graph.outputs if wanted is None else wanted))
         model, large = extract(graph, self.wanted, given or {})
-        release()
         self.inputs = [value.name for value in model.graph.input]
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -50,8 +51,11 @@ class Session:
         self._weights = [ort.OrtValue.ortvalue_from_numpy(value) for value in large.values()]
         if large:
             options.add_external_initializers(list(large), self._weights)
+        self._open = partial(ort.InferenceSession, model.SerializeToString(), options, _PROVIDERS[provider])
+        self._opening = threading.Lock()
+        release()
         try:
-            self._session = ort.InferenceSession(model.SerializeToString(), options, _PROVIDERS[provider])
+            self._session = self._open()
         except Exception as error:  # onnxruntime's errors have no common base
             raise ModelError(f"onnxruntime can't load the model{_cause(graph, error)}: {one_line(error)}") from error
 
@@ -64,7 +68,13 @@ class Session:
                 value.type.tensor_type.ClearField("shape")
         return cls(graph, list(filter(None, node.outputs)), given)
 
+    def rest(self) -> None:
+        """Free its copy of the weights until it is next called."""
+        self._session = None
+
     def __call__(self, feed: Mapping[str, Array]) -> Feed:
+        with self._opening:
+            self._session = self._session or self._open()
         try:
             values = self._session.run(self.wanted, {name: feed[name] for name in self.inputs})
         except Exception as error:
