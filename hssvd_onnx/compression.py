@@ -25,8 +25,8 @@ from hssvd_onnx.targets.base import Target
 from hssvd_onnx.targets.census import count_parameters
 from hssvd_onnx.targets.timing import TimedCpu, time_sessions
 
-_PROBE_MACS = 3e10
-"""Each probe runs on as many samples as this buys, within the bounds below."""
+_PROBE_MACS, _PROBE_NODES = 3e10, 1e5
+"""Each probe runs on as many samples as both of these buy, within the bounds below."""
 _PROBE_SAMPLES = 16, 96
 _CORRECTIONS = 6
 _CLOSE_ENOUGH = 0.75
@@ -56,6 +56,7 @@ class Compressor:
         self._allocators: dict[str, list[Allocator]] = {}
         if judge and survey.samples and method.learns == "gradients":
             affordable = _PROBE_MACS / max(budgets.total(budgets.macs, survey.ops.values()), 1)
+            affordable = min(affordable, _PROBE_NODES / len(survey.ops))
             samples = survey.samples[-int(np.clip(affordable, *_PROBE_SAMPLES)) :]
             self._prober = Prober(survey, self.curves, judge, samples)
         else:

@@ -16,7 +16,8 @@ from hssvd_onnx.calibration.sources import Reader
 from hssvd_onnx.graph.io import load_graph
 
 HALF_WRITTEN = """
-import os, pathlib, time
+import os, pathlib, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits none
 def write(path, data, real=pathlib.Path.write_bytes):
     real(path, data[:100])
     os.kill(os.getpid(), {})

@@ -58,8 +58,8 @@ def test_the_users_metric_replaces_the_drift_limit():
     assert 80 <= score(loose.model) < 99.7
     assert loose.report.after.macs < tight.report.after.macs < tight.report.before.macs
     with pytest.raises(BudgetError, match="the metric falls from 100 to"):
-        hssvd_onnx.optimize(mlp(), X, flops=0.1, evaluate=score, max_drop=0.3)
-    assert hssvd_onnx.sweep(mlp(), X, shares=[0.6, 0.1], evaluate=score, max_drop=1).best == 0.6
+        hssvd_onnx.optimize(mlp(), X, method="svd", flops=0.1, evaluate=score, max_drop=0.01)
+    assert hssvd_onnx.sweep(mlp(), X, method="svd", shares=[0.6, 0.1], evaluate=score, max_drop=0.05).best == 0.6
 
 
 @pytest.mark.parametrize(("metric", "message"), [(lambda _: 1 / 0, "ZeroDivisionError"), (lambda _: np.nan, "finite")])
