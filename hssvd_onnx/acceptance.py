@@ -29,10 +29,10 @@ class Acceptance:
         self.score = self._score(original)
         """The original's, by the user's metric."""
 
-    def __call__(self, graph: Graph, options: Options) -> Verdict:
+    def __call__(self, graph: Graph) -> Verdict:
         session, data, score = Session(graph), self._data, self._score(graph)
         drifts = self._judge.measure(session, data.held_out, data.stream) if self._judge and data else []
-        return Verdict(session, drifts, score, max(excess(drifts) * options.limits_drift, self._dropped(score)))
+        return Verdict(session, drifts, score, max(excess(drifts) * self._options.limits_drift, self._dropped(score)))
 
     def require(self, verdict: Verdict) -> None:
         if self._dropped(verdict.score) > 1:

@@ -12,6 +12,7 @@ from hssvd_onnx.targets.base import Op
 Cost = Callable[[Op], Count]
 Choice = tuple[Curve, int]
 _WASTE = 0.005
+"""The share of the whole cost that a plan may leave unspent."""
 _ALL = -1  # in place of a narrowing's option: every one of them, along a new first axis
 
 

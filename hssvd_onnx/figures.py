@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hssvd_onnx.calibration.drift import OutputDrift
+from hssvd_onnx.calibration.drift import OutputDrift, worst
 from hssvd_onnx.report import Report, Sweep, TrainingReport
 
 Table = list[Sequence[str]]
@@ -17,10 +17,6 @@ def si(value: float, unit: str = "") -> str:
 
 def kept(before: float, after: float) -> str:
     return f"{after / before:.0%}" if before else ""
-
-
-def worst(drifts: Sequence[OutputDrift]) -> OutputDrift:
-    return max(drifts, key=lambda drift: drift.upper / drift.limit)
 
 
 def _time(report: Report) -> str:

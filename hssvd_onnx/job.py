@@ -102,7 +102,7 @@ class Job:
         if not self.judge:
             return None
         limits = min(self.judge.limits[measure.name] / measure.limit for measure in self.judge.measures)
-        return self.compressor.to_limit(limits, lambda graph: self.accept(graph, options).used, bool(options.max_drop))
+        return self.compressor.to_limit(limits, lambda graph: self.accept(graph).used, bool(options.max_drop))
 
     def finish(self, outcome: Outcome | None) -> tuple[Scene, ExactRewrites]:
         """The result, and all the exact rewrites that are in it."""

@@ -79,13 +79,13 @@ def run(job: Job, options: Options, strict: bool = True) -> Result:
 def _stored(job: Job, scene: Scene, options: Options) -> tuple[Graph, Verdict, list[str]]:
     """The graph as it will be saved."""
     if options.weights == "keep" and not is_halved(job.original.graph):
-        return scene.graph, job.accept(scene.graph, options), []
+        return scene.graph, job.accept(scene.graph), []
     job.session.rest()  # loading float16 weights takes more than twice their float32 size
     half = halved(scene.graph, options.selection, job.checks, bool(job.data), scales=options.size is None)
-    if half and (verdict := job.accept(half, options)).used <= 1:
+    if half and (verdict := job.accept(half)).used <= 1:
         return half, verdict, []
     note = "the weights stay in float32, because float16 moved the outputs too far"
-    return scene.graph, job.accept(scene.graph, options), [note]
+    return scene.graph, job.accept(scene.graph), [note]
 
 
 def _notes(job: Job, options: Options, lossy: bool, final: Scene, verdict: Verdict) -> list[str]:

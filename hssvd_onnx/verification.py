@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hssvd_onnx.calibration.data import load_data
-from hssvd_onnx.calibration.drift import Judge, OutputDrift, excess, relative_change
+from hssvd_onnx.calibration.drift import Judge, OutputDrift, excess, relative_change, worst
 from hssvd_onnx.calibration.sources import Calibration
 from hssvd_onnx.errors import BudgetError
 from hssvd_onnx.graph.io import ModelSource, load_graph
@@ -44,5 +44,5 @@ def verify(
 
 def check_limits(drifts: Sequence[OutputDrift]) -> None:
     if excess(drifts) > 1:
-        worst = max(drifts, key=lambda drift: drift.upper / drift.limit)
-        raise BudgetError(f"the drift of {worst.name!r} can be kept to {worst.upper:.3g}, but not to {worst.limit:.3g}")
+        over = worst(drifts)
+        raise BudgetError(f"the drift of {over.name!r} can be kept to {over.upper:.3g}, but not to {over.limit:.3g}")

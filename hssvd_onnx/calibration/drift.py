@@ -36,6 +36,11 @@ class OutputDrift:
     agreement: float | None
 
 
+def worst(drifts: Iterable[OutputDrift]) -> OutputDrift:
+    """The output whose bound is the greatest multiple of its limit."""
+    return max(drifts, key=lambda drift: drift.upper / drift.limit)
+
+
 def excess(drifts: Iterable[OutputDrift]) -> float:
     """The worst output's bound, as a multiple of its limit."""
     return max((drift.upper / drift.limit for drift in drifts), default=0.0)

@@ -1,4 +1,4 @@
-"""Decompositions: arrays in, arrays out. `docs/linalg.md` describes the names below."""
+"""Decompositions: arrays in, arrays out. `docs/api.md` describes the names below."""
 
 from hssvd_onnx.linalg.folding import Folded, Hssvd, fold_shape, hssvd
 from hssvd_onnx.linalg.forms import low_rank

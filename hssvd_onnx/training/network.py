@@ -59,8 +59,7 @@ class Network:
             return self._scan(node, values, inputs)
         if node.op in RULES and any(isinstance(x, Tensor) and x.is_floating_point() for x in inputs):
             with suppress(NotImplementedError):
-                if node.op != "Cast" or values[node.inputs[0]].is_floating_point():
-                    return RULES[node.op](node, self._opset, *inputs)
+                return RULES[node.op](node, self._opset, *inputs)
         return self._on_runtime(node, values)
 
     def _body(self, node: Node, key: str, outer: Values, inputs: Sequence[Any]) -> list[Any]:
