@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
 import hssvd_onnx
+import hssvd_onnx.passes
 from hssvd_onnx import BudgetError, ModelError
 from hssvd_onnx.passes import lowrank
 
@@ -228,3 +229,32 @@ def test_layers_that_decide_later_shapes_are_left_alone():
 def test_the_reported_sizes_are_those_of_the_files():
     result, report = hssvd_onnx.optimize(mlp(), weights="fp16")
     assert (report.before.bytes, report.after.bytes) == (mlp().ByteSize(), result.ByteSize())
+
+
+@pytest.mark.parametrize(
+    ("body", "macs"),
+    [
+        ("y = Attention<q_num_heads=4, kv_num_heads=4>(x, m, m)", 2 * 10 * 6 * 16),
+        ("y = com.microsoft.MultiHeadAttention<num_heads=4>(x, m, m)", 2 * 10 * 6 * 16),
+        ("y = com.microsoft.Attention<num_heads=4>(x, w, b)", 10 * 16 * 48 + 2 * 10 * 10 * 16),
+        ('y = Einsum<equation="...ic,...jc->...ij">(x, m)', 10 * 6 * 16),
+    ],
+)
+def test_the_products_inside_an_operator_are_counted(body, macs):
+    text = f"(float[1, 10, 16] x, float[1, 6, 16] m) => (float[1, 10, ?] y) {{ {body} }}"
+    proto = model(text, 23, w=(16, 48), b=(48,))
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    assert hssvd_onnx.inspect(proto).totals.macs == macs
+
+
+@pytest.mark.parametrize("target", ["cpu", "rk3588"])
+def test_folding_batch_normalization_is_not_claimed_as_a_gain(target):
+    proto = model(
+        """(float[1, 32, 20, 20] x) => (float[1, 32, 20, 20] y) {
+            h = Conv(x, w)  n = BatchNormalization(h, one, b, b, one)  s = Add(n, x)  y = Relu(s) }""",
+        **{"w": (32, 32, 1, 1), "one": np.ones(32), "b": (32,)},
+    )
+    folded = hssvd_onnx.passes.fold_batch_normalization(proto)
+    before, after = (hssvd_onnx.inspect(x, target=target).totals for x in (proto, folded))
+    assert "BatchNormalization" not in ops(folded)
+    assert (before.time_us, before.cycles) == (after.time_us, after.cycles)

@@ -42,6 +42,8 @@ class Op:
     """How many weights of this shape those runs read."""
     stored: Count = None
     """The values that the file holds for its weight, where that is rebuilt from fewer."""
+    attention_macs: int = 0
+    """Those of the products between heads, in a node that also holds their projections."""
 
     @property
     def taps(self) -> int:
@@ -53,7 +55,7 @@ class Op:
 
     @property
     def macs(self) -> Count:
-        return self._matrix * self.positions * self.repeats * (self.kind != "lookup")
+        return self._matrix * self.positions * self.repeats * (self.kind != "lookup") + self.attention_macs
 
     @property
     def _matrix(self) -> Count:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from hssvd_onnx.arrays import Shape
+from hssvd_onnx.graph.activations import Tail, find_tail
 from hssvd_onnx.graph.layers import Layer
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node, nested
@@ -18,14 +19,18 @@ _LAYOUT = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast", "Transpose", "Concat", "Split"),
     *("Slice", "Gather", "Pad", "Expand", "Tile", "SpaceToDepth", "DepthToSpace"),
 }
+_PAST_KEYS = {"Attention": 4, "com.microsoft.MultiHeadAttention": 6, "com.microsoft.GroupQueryAttention": 3}
+"""The operators that take queries, keys and values, each with the place of its cached keys among its inputs."""
 
 
 def census(graph: Graph, trace: Trace, layers: Sequence[Layer]) -> dict[Node, Op]:
     """The shape of every node that runs for each input, in graph order."""
-    activations = {layer.nodes[0]: layer.tail.activation for layer in layers}
-    fused = {node for layer in layers for node in (*layer.nodes[1:], *layer.tail.nodes)}
+    tails = {layer: _tail_as_run(graph, layer) for layer in layers}
+    activations = {layer.nodes[0]: tail.activation for layer, tail in tails.items()}
+    fused = {node for layer, tail in tails.items() for node in (*layer.nodes[1:], *tail.nodes)}
     shared = {layer.nodes[0] for layer in layers if layer.shared}
-    summing = set({layer.tail.nodes[0]: layer.nodes[0] for layer in layers if layer.tail.residual}.values())
+    sums = {node: x.nodes[0] for x, tail in tails.items() for node in tail.nodes if tail.residual in node.reads}
+    summing = set(sums.values())
     ops: dict[Node, Op] = {}
     tables: set[str] = set()
     for node in graph.nodes:
@@ -39,13 +44,26 @@ def census(graph: Graph, trace: Trace, layers: Sequence[Layer]) -> dict[Node, Op
     return ops
 
 
+def _tail_as_run(graph: Graph, layer: Layer) -> Tail:
+    """Runtimes fold a BatchNormalization into the convolution before it, so it costs nothing and hides nothing."""
+    norm = graph.only_reader(layer.output)
+    if norm is None or norm.op != "BatchNormalization" or not layer.is_conv:
+        return layer.tail
+    tail = find_tail(graph, norm.output)
+    return replace(tail, nodes=(norm, *tail.nodes))
+
+
 def _product(node: Node, trace: Trace, activation: str) -> Op | None:
     if node.op == "Scan":
         return _scanned(node, trace)
-    if node.op == FUSED_ATTENTION:  # its projections; the products between its heads aren't counted
-        rows = math.prod(trace.shapes[node.inputs[0]][:-1])
-        inputs, outputs = trace.shapes[node.inputs[1]]
-        return Op("linear", inputs, outputs, rows, rows)
+    if node.op in _PAST_KEYS:
+        return _attention(node, trace)
+    if node.op == "Einsum":
+        return _einsum(node, trace)
+    if node.op == FUSED_ATTENTION:
+        (batch, tokens, _), (inputs, outputs) = (trace.shapes[name] for name in node.inputs[:2])
+        rows, values = batch * tokens, trace.shapes[node.output][-1]
+        return Op("linear", inputs, outputs, rows, rows, attention_macs=rows * tokens * (outputs + values) // 2)
     if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather"):
         return None
     x, weight = (trace.shapes[name] for name in node.inputs[:2])
@@ -68,6 +86,29 @@ def _product(node: Node, trace: Trace, activation: str) -> Op | None:
         return Op("linear", inputs, outputs, rows, rows, activation=activation)
     heads = math.prod(y[:-2])
     return Op("product", inputs * heads, outputs * heads, rows // heads, rows // heads, groups=heads)
+
+
+def _attention(node: Node, trace: Trace) -> Op:
+    """Both products, as one from every key to the channels of the queries and of the values."""
+    output, keys, past = (trace.shapes.get(x) for x in (node.output, node.input(1), node.input(_PAST_KEYS[node.op])))
+    assert output
+    rows = output[0] * output[-2]
+    seen = (keys[2 if len(keys) == 4 else 1] if keys else output[-2]) + (past[-2] if past else 0)
+    queries = trace.shapes[node.inputs[0]] if keys else output  # without keys, all three are packed into one input
+    return Op("product", seen, (math.prod(queries) + math.prod(output)) // rows, rows, rows)
+
+
+def _einsum(node: Node, trace: Trace) -> Op | None:
+    """A product of two tensors, along the letters that both have and the result lacks."""
+    if len(node.inputs) != 2:
+        return None
+    operands, _, kept = node.attributes["equation"].replace(" ", "").partition("->")
+    left, right = operands.split(",")
+    (before, _, after), shape = left.partition("..."), trace.shapes[node.inputs[0]]
+    sizes = dict(zip(before, shape, strict=False)) | dict(zip(after[::-1], shape[::-1], strict=False))
+    summed = math.prod(size for letter, size in sizes.items() if letter in right and letter not in kept)
+    *leading, outputs = trace.shapes[node.output] or (1,)
+    return Op("product", summed, outputs, math.prod(leading), math.prod(leading))
 
 
 def _scanned(node: Node, trace: Trace) -> Op:

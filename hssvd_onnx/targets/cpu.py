@@ -11,13 +11,14 @@ _VALUES_PER_US = 12e3
 _WEIGHTS_PER_US = 16e3
 _NODE_US = 2.0
 _FREE = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout"}
+_FUSED = {"Relu", "Clip", "LeakyRelu", "BatchNormalization"}
 
 
 class Cpu:
     name, rounding, head_step = "cpu", 0.0, 4
 
     def time(self, op: Op) -> Count:
-        if op.op_type in _FREE or (op.fused and op.op_type in ("Relu", "Clip", "LeakyRelu")):
+        if op.op_type in _FREE or (op.fused and op.op_type in _FUSED):
             return 0 * op.outputs
         if op.kind == "lookup":
             return _NODE_US + op.outputs * op.positions / _VALUES_PER_US
