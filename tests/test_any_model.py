@@ -258,3 +258,15 @@ def test_folding_batch_normalization_is_not_claimed_as_a_gain(target):
     before, after = (hssvd_onnx.inspect(x, target=target).totals for x in (proto, folded))
     assert "BatchNormalization" not in ops(folded)
     assert (before.time_us, before.cycles) == (after.time_us, after.cycles)
+
+
+@pytest.mark.parametrize(
+    "weight", ["w = Add(u, v)", "w = Sub(u, v)", "w = Div(u, two)", "d = MatMul(a, b) w = Add(u, d)"]
+)
+def test_a_weight_made_of_constants_is_a_layer(weight):
+    u, v = (decaying(np.random.default_rng(seed), 64, 64) for seed in (0, 1))
+    text = f"(float[N, 64] x) => (float[N, 64] y) {{ {weight} y = MatMul(x, w) }}"
+    proto = model(text, u=u, v=v, two=2.0, a=(64, 2), b=(2, 64))
+    result, report = hssvd_onnx.optimize(proto, X, method="balf", flops=0.8)
+    assert report.after.macs <= 0.8 * 64 * 64
+    assert error(proto, result, FRESH) < 0.01

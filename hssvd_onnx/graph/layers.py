@@ -219,7 +219,8 @@ def holds_layers(function: FunctionProto) -> bool:
 def _match(graph: Graph, node: Node, name: str) -> Layer | str | None:
     if graph.is_constant(node.output):
         return None
-    if graph.is_constant(node.inputs[1]) and any(x.op == "MatMul" for x in graph.upstream(node.inputs[1:2])):
+    makers = {x.op for x in graph.upstream(node.inputs[1:2])} if graph.is_constant(node.inputs[1]) else set()
+    if "MatMul" in makers and "Add" not in makers:  # added to a whole weight, the factors are an adapter's
         return "its weight is rebuilt from smaller factors"
     weight = graph.constant(node.inputs[1])
     sources = [graph.producers.get(operand) for operand in node.inputs[:2]]
