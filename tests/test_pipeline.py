@@ -143,3 +143,11 @@ def test_a_vocabulary_needs_no_square_matrix(method):
     report = optimize(original, feeds(60, x=(1, 32)), size=0.5, method=method).report
     assert report.layers[0].form == "matrix"
     assert report.outputs[0].drift < 0.01
+
+
+def test_a_layers_name_covers_all_of_its_factors():
+    text = "(float[1, 64, 8, 8] x) => (float[1, 64, 6, 6] y) { [conv] y = Conv(x, w) }"
+    original, samples = model(text, w=(64, 64, 3, 3)), feeds(40, x=(1, 64, 8, 8))
+    result = optimize(original, samples, method="tucker", flops=0.5, only=["conv"], weights="fp16").model
+    kernels = [tensor.data_type for tensor in result.graph.initializer if len(tensor.dims) == 4]
+    assert kernels == [onnx.TensorProto.FLOAT16] * 3

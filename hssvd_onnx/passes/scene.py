@@ -1,5 +1,6 @@
 """A graph as passes see it: with its layers found, and its shapes known."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -14,6 +15,8 @@ from hssvd_onnx.graph.steps import deciding_shapes
 from hssvd_onnx.graph.trace import Trace, trace
 from hssvd_onnx.targets.base import Op, Target
 from hssvd_onnx.targets.census import census
+
+_PART = re.compile(r"(.+)/(query|key|value|shared|rows|factor\d+)(_\d+)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,8 @@ class Selection:
 
 def matches(name: str, pattern: str) -> bool:
     """A layer's own name always matches, brackets and all, and so do the parts that a rewrite has made of it."""
-    whole = name.rpartition("/")[0] if name.endswith(("/query", "/key", "/value", "/factor1")) else name
-    return any(text == pattern or fnmatchcase(text, pattern) for text in (name, whole))
+    part = _PART.fullmatch(name)
+    return name == pattern or fnmatchcase(name, pattern) or (part is not None and matches(part[1], pattern))
 
 
 @dataclass(frozen=True)
