@@ -1,5 +1,6 @@
 """Make trained ONNX models smaller and faster for edge NPUs, without retraining."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from hssvd_onnx.report import Report, to_json
     from hssvd_onnx.sweeping import sweep
     from hssvd_onnx.verification import verify
+
+# onnxruntime reads this when it is imported, here and in the processes that we start.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __all__ = [
     "BudgetError",

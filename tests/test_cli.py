@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -112,3 +113,17 @@ def test_help_loads_no_heavy_library():
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "set()\n"
     )
+
+
+def in_a_process(*arguments, **environment):
+    variables = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"} | environment
+    return subprocess.run([sys.executable, *arguments], capture_output=True, check=True, env=variables).stdout
+
+
+def test_tables_print_in_a_code_page_without_arrows():
+    assert b"64?128" in in_a_process("-m", "hssvd_onnx", "inspect", "model.onnx", PYTHONIOENCODING="cp1252")
+
+
+def test_telemetry_is_off_before_onnxruntime_loads():
+    script = "import os, sys, hssvd_onnx; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
+    assert in_a_process("-c", script).split() == [b"1", b"False"]

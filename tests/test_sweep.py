@@ -98,6 +98,10 @@ def test_cuda_is_asked_for_only_when_calibrating_and_only_if_it_is_there(monkeyp
     asked, real = [], ort.InferenceSession
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"])
     monkeypatch.setattr(ort, "InferenceSession", lambda m, o, ways: asked.append(ways[0]) or real(m, o, ways[-1:]))
+    with pytest.raises(UsageError, match="can't start CUDA"):
+        hssvd_onnx.optimize(mlp(), X, provider="cuda")
+    monkeypatch.setattr(real, "get_providers", lambda _: ["CUDAExecutionProvider", "CPUExecutionProvider"])
+    asked.clear()
     hssvd_onnx.optimize(mlp(), X, flops=0.5, provider="cuda")
-    assert asked.count("CUDAExecutionProvider") == 2  # forwards and backwards
+    assert asked.count("CUDAExecutionProvider") == 3  # to see that it starts, forwards and backwards
     assert asked[-1] == "CPUExecutionProvider"

@@ -2,9 +2,11 @@
 
 import os
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,6 +26,8 @@ U = TypeVar("U")
 CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
 _PROVIDERS = {"cpu": ["CPUExecutionProvider"], "cuda": ["CUDAExecutionProvider", "CPUExecutionProvider"]}
 _INLINE_BYTES = 4096  # shape inference reads small constants, so they stay in the proto
+
+ort.disable_telemetry_events()  # for a program that imported onnxruntime before us
 
 
 class Session:
@@ -93,6 +97,22 @@ def check_provider(provider: str) -> None:
     one_of("--provider", provider, _PROVIDERS)
     if _PROVIDERS[provider][0] not in ort.get_available_providers():
         raise UsageError(f"--provider {provider} needs onnxruntime-gpu in place of onnxruntime")
+    if provider != "cpu" and not _starts(_PROVIDERS[provider]):
+        raise UsageError("onnxruntime can't start CUDA here: check the GPU and its driver, or use --provider cpu")
+
+
+def _starts(providers: list[str]) -> bool:
+    """onnxruntime lists the providers that it was built with, and quietly takes the CPU where one can't start."""
+    text = '<ir_version: 8, opset_import: ["": 17]> probe (float[1] x) => (float[1] y) { y = Neg(x) }'
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        with warnings.catch_warnings(), redirect_stdout(None):
+            warnings.simplefilter("ignore")
+            session = ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options, providers)
+    except Exception:  # onnxruntime's errors have no common base
+        return False
+    return providers[0] in session.get_providers()
 
 
 def extract(
