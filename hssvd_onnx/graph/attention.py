@@ -22,6 +22,8 @@ SHAPING = {"Reshape", "Expand"}
 _VIEWS = {"Reshape", "Squeeze", "Unsqueeze", "Identity", "Cast", "Dropout"}
 _LAYOUT = {*_VIEWS, *SELECTIONS, "Transpose", "Expand"}
 _MASKING = {*_VIEWS, "Add", "Sub", "Mul", "Div", "Where", "Max"}
+_MASKED = -1e4
+"""A score this low has no share of the softmax, however the others are shifted."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,28 @@ def _product_before(graph: Graph, trace: Trace, softmax: Node) -> Node | None:
         if node and node.op in _MASKING:
             names += [x for x in node.reads if x in trace.live and np.prod(trace.shapes[x]) == size and x not in names]
     return None
+
+
+def ignores_shifts(graph: Graph, trace: Trace, attention: Attention) -> bool:
+    """Whether adding one number to all of a query's scores leaves the softmax as it was."""
+    shifted = {attention.scores.output}
+    for node in graph.upstream(attention.softmax.inputs, shifted):
+        if not shifted.intersection(node.reads) or node.op == "Shape":
+            continue
+        others = [name for name in node.inputs[node.op == "Where" :] if name not in shifted]
+        if node.op in ("Mul", "Div"):
+            is_kept = node.inputs[-1] in others or node.op == "Mul"
+            is_kept &= len(others) == 1 and trace.shapes[others[0]][-1:] in ((), (1,))
+        elif node.op in ("Where", "Max"):
+            is_kept = all(
+                x in trace.values and x not in trace.live and trace.values[x].max() <= _MASKED for x in others
+            )
+        else:
+            is_kept = node.op in (*_VIEWS, "Add", "Sub")
+        if not is_kept:
+            return False
+        shifted.add(node.output)
+    return True
 
 
 def _product_after(graph: Graph, trace: Trace, softmax: Node) -> Node | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import shape_inference
 
-from hssvd_onnx.arrays import Array, Feed, Shape
+from hssvd_onnx.arrays import Array, Feed, Shape, is_float
 from hssvd_onnx.errors import ModelError, UsageError
 from hssvd_onnx.graph.model import Graph, declared_shape, element_type
 from hssvd_onnx.graph.runtime import Session, extract
@@ -118,6 +118,8 @@ def made_up_feed(
             feed[name] = np.asarray(rng.integers(0, _id_limit(graph, name), shape), dtype)
         elif name in ("sr", "sample_rate"):
             feed[name] = np.full(shape, 16000, dtype)
+        elif seed % 2 and shape and "mask" in name.lower():  # all ones would hide what a rewrite does to masking
+            feed[name] = np.broadcast_to(np.arange(shape[-1]) <= shape[-1] // 2, shape).astype(dtype)
         else:
             feed[name] = np.ones(shape, dtype) if "type" not in name.lower() else np.zeros(shape, dtype)
     return feed
@@ -127,8 +129,11 @@ def made_up_feeds(graph: Graph, session: Session, shapes: Mapping[str, Shape], c
     """Made-up inputs that the model is known to run on."""
     for size in (0, *_OTHER_SIZES):
         with suppress(ModelError):
-            session(made_up_feed(graph, shapes, size=size))
-            return [made_up_feed(graph, shapes, seed, size=size) for seed in range(count)]
+            feeds = [made_up_feed(graph, shapes, seed, size=size) for seed in range(count)]
+            outputs = session(feeds[0])
+            if any(is_float(value) and np.isnan(value).any() for value in outputs.values()):  # as after a logarithm
+                return [{name: np.asarray(abs(x)) if is_float(x) else x for name, x in f.items()} for f in feeds]
+            return feeds
     tried = {name: value.shape for name, value in made_up_feed(graph, shapes).items()}
     raise UsageError(f"the model doesn't run on made-up inputs {tried}: give --input-shape or --calib")
 

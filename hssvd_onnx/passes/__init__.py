@@ -42,9 +42,9 @@ class _ExactPass:
         input_shapes: Mapping[str, Shape] | None = None,
     ) -> ModelProto:
         graph = load_graph(model)
-        (feed,) = made_up_feeds(graph, session := Session(graph), input_shapes or {}, 1)
-        scene = look(graph, feed, choose_target(target, dtype))
-        return ExactRewrites(session, [feed]).apply(scene, [self._rewrite]).graph.to_model()
+        feeds = made_up_feeds(graph, session := Session(graph), input_shapes or {}, 2)
+        scene = look(graph, feeds[0], choose_target(target, dtype))
+        return ExactRewrites(session, feeds).apply(scene, [self._rewrite]).graph.to_model()
 
 
 fold_batch_normalization = _ExactPass(batchnorm.fold_batch_normalization)

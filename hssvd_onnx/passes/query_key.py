@@ -1,13 +1,13 @@
 """`(z Bq)(z Bk)ᵀ = (z · Bq Bkᵀ) zᵀ` in each head: cheaper for keys of low rank, or far more keys than queries.
 
-The keys' bias adds the same to all of a query's scores, which the softmax ignores.
+The keys' bias adds the same to all of a query's scores, which the softmax ignores unless a mask multiplies them.
 """
 
 from dataclasses import replace
 
 import numpy as np
 
-from hssvd_onnx.graph.attention import Path, find_attention, varying
+from hssvd_onnx.graph.attention import Path, find_attention, ignores_shifts, varying
 from hssvd_onnx.passes.heads import Pair, query_key
 from hssvd_onnx.passes.offer import Draft
 from hssvd_onnx.passes.scene import Scene
@@ -21,6 +21,8 @@ def fold_query_key(scene: Scene) -> list[str]:
         if isinstance(pair, str) or not _is_cheaper(scene, pair) or (sizes := _one_head(pair.few, pair.size)) is None:
             continue
         query, key = pair.many.layer, pair.few.layer
+        if key.bias is not None and key.bias.any() and not ignores_shifts(graph, trace, attention):
+            continue
         keys = key.weight.reshape(-1, pair.size, key.inputs)[pair.partners]
         fold = np.einsum("hdr,hg->hrgd", keys, np.eye(len(keys), dtype=np.float32)).reshape(-1, query.outputs)
         pair.resize(graph, trace, key.inputs, [pair.many])

@@ -3,7 +3,11 @@ import pytest
 from graphs import assert_same, built, error, feeds, model, ops, proposed, survey
 
 from hssvd_onnx import inspect, passes
+from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.passes import heads
+from hssvd_onnx.passes.query_key import fold_query_key
+from hssvd_onnx.passes.scene import look
+from hssvd_onnx.targets import Cpu
 
 SEPARATE = "pq = MatMul(x, wq) q = Add(pq, bq) k = MatMul(x, wk) v = MatMul(x, wv)"
 HEADS = """rq = Reshape(q, split) rk = Reshape(k, split) rv = Reshape(v, split)
@@ -102,3 +106,22 @@ def test_keys_fold_into_the_queries_only_where_that_is_cheaper(style, width, pro
     folded = passes.fold_query_key(original)
     assert ops(folded).count("MatMul") == products
     assert_same(original, folded, feeds(1, x=(3, 5, width))[0])
+
+
+@pytest.mark.parametrize(
+    ("masking", "folds"),
+    [
+        ("z = Add(s, gate)", True),
+        ("on = Cast<to=9>(gate) z = Where(on, s, low)", True),
+        ("z = Mul(s, gate)", False),
+        ("on = Cast<to=9>(gate) z = Where(on, s, three)", False),
+    ],
+)
+def test_the_keys_bias_is_dropped_only_where_the_softmax_ignores_it(masking, folds):
+    body = STYLES["separate"].replace("k = MatMul(x, wk)", "pk = MatMul(x, wk) k = Add(pk, bq)")
+    original = attention(body.replace("z = Div(s, three)", masking), ", float[N, 1, 1, L] gate", width=4)
+    graph = load_graph(original)
+    feed = feeds(1, x=(1, 64, 4))[0] | {"gate": np.ones((1, 1, 1, 64), np.float32)}
+    assert bool(fold_query_key(look(graph, feed, Cpu()))) == folds
+    feed["gate"][..., 32:] = 0
+    assert_same(original, graph.to_model(), feed)
