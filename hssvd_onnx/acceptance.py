@@ -5,18 +5,16 @@ from dataclasses import dataclass
 
 import onnx
 
-from hssvd_onnx.calibration.drift import Judge, OutputDrift, excess
-from hssvd_onnx.calibration.samples import Dataset
+from hssvd_onnx.calibration.drift import OutputDrift, excess
 from hssvd_onnx.errors import BudgetError, UsageError, one_line
 from hssvd_onnx.graph.model import Graph
-from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.options import Options
+from hssvd_onnx.reference import Reference
 from hssvd_onnx.verification import check_limits
 
 
 @dataclass(frozen=True)
 class Verdict:
-    session: Session
     drifts: list[OutputDrift]
     score: float | None
     used: float
@@ -24,15 +22,15 @@ class Verdict:
 
 
 class Acceptance:
-    def __init__(self, original: Graph, judge: Judge | None, data: Dataset | None, options: Options) -> None:
-        self._judge, self._data, self._options = judge, data, options
-        self.score = self._score(original)
+    def __init__(self, reference: Reference, options: Options) -> None:
+        self._judge, self._options = reference.judge, options
+        self.score = self._score(reference.graph)
         """The original's, by the user's metric."""
 
     def __call__(self, graph: Graph) -> Verdict:
-        session, data, score = Session(graph), self._data, self._score(graph)
-        drifts = self._judge.measure(session, data.held_out, data.stream) if self._judge and data else []
-        return Verdict(session, drifts, score, max(excess(drifts) * self._options.limits_drift, self._dropped(score)))
+        score = self._score(graph)
+        drifts = self._judge.measure(self._judge.open(graph)) if self._judge else []
+        return Verdict(drifts, score, max(excess(drifts) * self._options.limits_drift, self._dropped(score)))
 
     def require(self, verdict: Verdict) -> None:
         if self._dropped(verdict.score) > 1:

@@ -10,10 +10,10 @@ from threadpoolctl import threadpool_limits
 
 from hssvd_onnx import budgets
 from hssvd_onnx.allocation import Allocator, Economy, Plan
-from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.calibration.judge import Judge
 from hssvd_onnx.errors import BudgetError
 from hssvd_onnx.graph.model import Graph
-from hssvd_onnx.graph.runtime import Session, parallel
+from hssvd_onnx.graph.runtime import parallel
 from hssvd_onnx.methods import Method
 from hssvd_onnx.passes.lowrank import LowRank, Whole
 from hssvd_onnx.passes.offer import Curve, Draft, Narrowing, Offer, Survey
@@ -23,12 +23,13 @@ from hssvd_onnx.probes import Prober
 from hssvd_onnx.progress import Progress, track
 from hssvd_onnx.targets.base import Target
 from hssvd_onnx.targets.census import count_parameters
-from hssvd_onnx.targets.timing import TimedCpu, time_sessions
+from hssvd_onnx.targets.timing import TimedCpu, time_graphs
 
 _PROBE_MACS, _PROBE_NODES = 3e10, 1e5
 """Each probe runs on as many samples as both of these buy, within the bounds below."""
 _PROBE_SAMPLES = 16, 96
 _CORRECTIONS = 6
+_TIMING_NOISE = 1.02
 _CLOSE_ENOUGH = 0.75
 """A search for the drift limit ends at a model that uses this much of it."""
 
@@ -41,6 +42,12 @@ class Outcome:
     budget: str
     """What the allocator counted, if it had a choice, and on which target."""
     target: Target
+
+
+def timed_share(original: Scene, graph: Graph) -> float:
+    """How much of the original's time a graph takes on this machine."""
+    before, after = time_graphs([original.graph, graph], original.trace.feed, seconds=1)
+    return after / before
 
 
 class Compressor:
@@ -76,9 +83,11 @@ class Compressor:
 
         def kept(plan: Plan) -> float:
             if timed:
-                return self._measured_share(plan, original)
+                return timed_share(original, self.build(plan, refit=False))
             return self._parameters(plan) / whole if budget == "size" else (now - plan.saved) / whole
 
+        if timed:  # the cost model doesn't know what the runtime would have done to the original by itself
+            whole = now / timed_share(original, self.survey.graph)
         for allocator in self._allocators_for(budget):
             needed = now - share * whole
             if not self._hurried and (timed or allocator.most_saved() >= needed):
@@ -92,9 +101,12 @@ class Compressor:
                 if not wasteful and (result <= share or plan.saved < needed):
                     break
                 needed = plan.saved + (result - share * (0.985 if timed else 1)) * whole + 1
-            if fitting := [plan for plan, result in tried.items() if result <= share]:
-                plan = min(fitting, key=lambda plan: plan.drift)
-                return Outcome(self.build(plan), plan, allocator, budget, self._target(budget))
+            for plan in sorted((plan for plan, result in tried.items() if result <= share), key=lambda x: x.drift):
+                graph = self.build(plan)
+                if timed:  # a refit may add biases, and a plan may have been timed luckily
+                    tried[plan] = timed_share(original, graph)
+                if tried[plan] <= share * (_TIMING_NOISE if timed else 1):
+                    return Outcome(graph, plan, allocator, budget, self._target(budget))
         slower = " without making a layer slower" if budget == "flops" and not self._method.published else ""
         if all(isinstance(curve, Whole) for curve in self.curves):
             slower = ", since no layer can be changed (`hssvd-onnx inspect` says why)"
@@ -174,11 +186,6 @@ class Compressor:
     def _spent(self, budget: str, original: Scene) -> list[float]:
         """By the original, and after the exact rewrites."""
         return [max(budgets.spent(budget, scene, self._target(budget)), 1e-9) for scene in (original, self.survey)]
-
-    def _measured_share(self, plan: Plan, original: Scene) -> float:
-        sessions = [Session(original.graph), Session(self.build(plan, refit=False))]
-        before, after = time_sessions(sessions, original.trace.feed, seconds=1)
-        return after / before
 
     def _parameters(self, plan: Plan) -> int:
         """Those of the plan's graph, and the biases that a refit may add to it."""

@@ -53,7 +53,13 @@ def drifts(outputs: Sequence[OutputDrift], samples: int, source: str = "") -> Ta
 
 
 def _agreement(drift: OutputDrift) -> str:
-    return "" if drift.agreement is None else f"{drift.agreement:.1%} {drift.agreement_name}"
+    if drift.agreement is None:
+        return ""
+    if drift.kind == "image":
+        return f"{drift.agreement:.1f} {drift.agreement_name}"
+    if drift.kind == "values":
+        return f"{drift.agreement:.4f} {drift.agreement_name}"
+    return f"{drift.agreement:.1%} {drift.agreement_name}"
 
 
 def points(sweep: Sweep) -> Table:

@@ -1,13 +1,18 @@
-"""Writing outputs: whole or not at all, and never over an input."""
+"""Writing outputs: whole or not at all, and never over an input or over a file that the user didn't name."""
 
+import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hssvd_onnx.errors import UsageError
+
+_MARK = b"# hssvd-onnx sha256 "
+SIGNATURE_BYTES = len(_MARK) + 64 + 1
 
 
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path | None]) -> None:
@@ -15,15 +20,23 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path | None]) -> Non
     sources = [path for path in inputs if path is not None and path.exists()]
     seen: set[Path] = set()
     for path in outputs:
-        if path.is_dir():
-            raise UsageError(f"the output {path} is a folder")
-        if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        place = _followed(path)
+        if place.exists() and not place.is_file():
+            raise UsageError(f"the output {path} is {'a folder' if place.is_dir() else 'not a regular file'}")
+        if not os.access(place.parent, os.W_OK) or not place.parent.is_dir():
             raise UsageError(f"can't write {path}: {path.parent} is not a writable folder")
-        if path.exists() and any(path.samefile(source) for source in sources):
+        if place.exists() and any(place.samefile(source) for source in sources):
             raise UsageError(f"the output {path} would overwrite an input")
-        if path.resolve() in seen:
+        if place.exists() and not os.access(place, os.W_OK):
+            raise UsageError(f"can't write {path}: it is read-only")
+        if place in seen:
             raise UsageError(f"{path} is named for two outputs")
-        seen.add(path.resolve())
+        seen.add(place)
+
+
+def _followed(path: Path) -> Path:
+    """A symbolic link stays one, and its target is written."""
+    return Path(os.path.realpath(path))
 
 
 @contextmanager
@@ -41,7 +54,32 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def _move_out(folder: Path, path: Path) -> None:
     for file in sorted(folder.iterdir(), key=lambda file: file.name == path.name):
-        file.replace(path.parent / file.name)
+        place = _followed(path.parent / file.name)
+        if place.exists():
+            old = place.stat()
+            with suppress(AttributeError, PermissionError):  # Windows has no owners, and only root may give files away
+                os.chown(file, old.st_uid, old.st_gid)
+            shutil.copymode(place, file)
+        if place.parent.samefile(path.parent):
+            file.replace(place)
+            continue
+        with tempfile.TemporaryDirectory(dir=place.parent, prefix=".hssvd-") as beside:  # it may be on another disk
+            Path(shutil.move(file, beside)).replace(place)
+
+
+def signed(content: bytes) -> bytes:
+    """With a last line that holds a hash of the rest, by which we know the file later unless it has been edited."""
+    return content + _MARK + hashlib.sha256(content).hexdigest().encode() + b"\n"
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether nothing is there, or a file that is as we wrote it."""
+    if not path.is_file():
+        return not os.path.lexists(path)
+    with suppress(OSError):
+        content = path.read_bytes()
+        return signed(content[:-SIGNATURE_BYTES])[-SIGNATURE_BYTES:] == content[-SIGNATURE_BYTES:]
+    return False
 
 
 def cache_folder() -> Path:

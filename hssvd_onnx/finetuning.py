@@ -5,17 +5,16 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from hssvd_onnx.calibration.data import load_data
-from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.calibration.judge import Judge
 from hssvd_onnx.calibration.samples import MIN_SAMPLES, Dataset
 from hssvd_onnx.calibration.sources import Calibration
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.io import ModelSource, load_graph
 from hssvd_onnx.graph.model import Graph, check_interfaces
-from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.options import Training
 from hssvd_onnx.passes.scene import Scene, look
 from hssvd_onnx.progress import Progress, silent
+from hssvd_onnx.reference import load_reference
 from hssvd_onnx.report import FinetuneReport, TrainingReport
 from hssvd_onnx.targets import Cpu
 from hssvd_onnx.verification import check_limits
@@ -32,17 +31,16 @@ def finetune(
     """`options` are the fields of `Training`; `docs/api.md` describes them."""
     how = Training(**options)
     require_training(calibration is not None)
-    original, student = load_graph(teacher), load_graph(model)
-    check_interfaces(original, student)
-    session = Session(original)
-    data = load_data(original, session, calibration, how, whole=True)
+    reference, student = load_reference(teacher, calibration, how, whole=True), load_graph(model)
+    check_interfaces(reference.graph, student)
+    judge, data = reference.judge, reference.all_data
+    assert judge and data
     data.require(MIN_SAMPLES, "training")
-    judge = Judge(original, session, data.fit, how.output_kinds, how.max_drift)
     scene = look(student, data.first, Cpu(), how.selection)
     scene.check_globs()
-    trained, training = train(original, scene, judge, data, how, progress)
-    checked = data.usual.held_out
-    before, after = (judge.measure(Session(graph), checked, data.stream) for graph in (student, trained))
+    trained, training = train(reference.graph, scene, judge, data, how, progress)
+    checked = judge.data.held_out
+    before, after = (judge.measure(judge.open(graph)) for graph in (student, trained))
     if how.max_drift:
         check_limits(after)
     return Result(trained.to_model(), FinetuneReport(training, data.count, len(checked), before, after))

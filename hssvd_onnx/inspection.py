@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from hssvd_onnx import budgets
 from hssvd_onnx.arrays import Shape
-from hssvd_onnx.calibration.sources import takes_images
+from hssvd_onnx.calibration.streaming import find_states
 from hssvd_onnx.explanation import all_sites, describe_attention, obstacle, totals
 from hssvd_onnx.graph.io import ModelSource, load_sized
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import made_up_feeds
 from hssvd_onnx.passes.scene import look
+from hssvd_onnx.reference import image_inputs
 from hssvd_onnx.report import Totals
-from hssvd_onnx.targets import Target, choose_dtype, choose_target
+from hssvd_onnx.targets import Target, check_dtype, choose_dtype, choose_target
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,12 @@ def inspect(
     dtype: str | None = None,
     input_shapes: Mapping[str, Shape] | None = None,
 ) -> Inspection:
+    check_dtype(dtype, target)
     graph, size = load_sized(model)
     (feed,) = made_up_feeds(graph, Session(graph), input_shapes or {}, 1)
-    scene = look(graph, feed, choose_target(target, choose_dtype(dtype, takes_images(graph))))
+    scene = look(
+        graph, feed, choose_target(target, choose_dtype(dtype, bool(image_inputs(graph, find_states(graph, {})))))
+    )
     time, layers = budgets.timer(scene.target), []
     for site in all_sites(scene):
         op = scene.op(site)

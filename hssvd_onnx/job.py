@@ -5,16 +5,14 @@ from functools import cached_property
 
 from hssvd_onnx import budgets
 from hssvd_onnx.acceptance import Acceptance
-from hssvd_onnx.calibration.data import load_data
-from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.calibration.labels import Supervision
 from hssvd_onnx.calibration.samples import MIN_SAMPLES
-from hssvd_onnx.calibration.sources import Calibration, takes_images
-from hssvd_onnx.compression import Compressor, Outcome
+from hssvd_onnx.calibration.sources import Calibration
+from hssvd_onnx.compression import Compressor, Outcome, timed_share
+from hssvd_onnx.errors import UsageError
 from hssvd_onnx.finetuning import require_training
-from hssvd_onnx.graph.heads import cut
-from hssvd_onnx.graph.io import ModelSource, load_sized
+from hssvd_onnx.graph.io import ModelSource
 from hssvd_onnx.graph.runtime import Session, check_provider
-from hssvd_onnx.graph.trace import made_up_feed, made_up_feeds
 from hssvd_onnx.methods import choose_method
 from hssvd_onnx.options import Options
 from hssvd_onnx.passes.batchnorm import fold_batch_normalization
@@ -28,42 +26,65 @@ from hssvd_onnx.passes.scene import Scene, look
 from hssvd_onnx.passes.stem import rearrange_thin_convolutions
 from hssvd_onnx.passes.unfuse import unfuse_projections
 from hssvd_onnx.progress import Progress
+from hssvd_onnx.reference import Reference, load_reference
 from hssvd_onnx.surveying import survey_of
 from hssvd_onnx.targets import choose_dtype, choose_target
+from hssvd_onnx.targets.timing import own_share
 
-_CHECKS = 4
+LEAST_SPEEDUP = 1.05
+"""Without a budget, a lossy model must be this much faster than the exact one."""
+
+
+def reference_for(
+    source: ModelSource, calibration: Calibration, options: Options, progress: Progress, exporting: bool = False
+) -> Reference:
+    """Read the model and the samples, and refuse the options that don't go with them."""
+    method = choose_method(options, calibration is not None)
+    choose_target(options.target, "fp")
+    check_provider(options.provider)
+    if options.provider != "cpu" and calibration is None:
+        raise UsageError("--provider is where statistics are gathered, so it needs sample inputs: give --calib")
+    if options.training:
+        require_training(calibration is not None)
+    progress("reading", 0, 1)
+    reference = load_reference(
+        source,
+        calibration,
+        options,
+        outputs=options.outputs,
+        head=options.head,
+        whole=bool(options.training),
+        exporting=exporting,
+    )
+    if reference.data and (method.learns != "nothing" or options.limits_drift or options.training):
+        reference.data.require(MIN_SAMPLES, "a lossy rewrite")
+    if options.labels is not None and reference.judge and reference.all_data:
+        Supervision(options.labels, reference.judge, reference.all_data)
+    progress("reading", 1, 1)
+    return reference
 
 
 class Job:
-    def __init__(self, source: ModelSource, calibration: Calibration, options: Options, progress: Progress) -> None:
-        self.options, self.progress = options, progress
-        self.method = choose_method(options, calibration is not None)
-        check_provider(options.provider)
-        if options.training:
-            require_training(calibration is not None)
-        progress("reading", 0, 1)
-        graph, self.bytes = load_sized(source)
-        graph = cut(graph, options.outputs, options.head, options.input_shapes)
-        self.dtype = choose_dtype(options.dtype, calibration is not None and takes_images(graph))
-        target = choose_target(options.target, self.dtype)
-        self.session, self.data, self.all_data, self.judge = Session(graph), None, None, None
-        if calibration is None:
-            self.checks = made_up_feeds(graph, self.session, options.input_shapes, 2)
-            feed = self.checks[0]
-        else:
-            self.all_data = load_data(graph, self.session, calibration, options, whole=bool(options.training))
-            self.data = data = self.all_data.usual
-            if self.method.learns != "nothing" or options.limits_drift or options.training:
-                data.require(MIN_SAMPLES, "a lossy rewrite")
-            self.judge = Judge(graph, self.session, data.fit, options.output_kinds, options.max_drift)
-            self.checks, feed = list(data.fit[:_CHECKS]), made_up_feed(graph, options.input_shapes, like=data.first)
-        self.original = look(graph, feed, target, options.selection)
+    def __init__(self, reference: Reference, options: Options, progress: Progress) -> None:
+        self.reference, self.options, self.progress = reference, options, progress
+        self.judge, self.data = reference.judge, reference.data
+        self.method = choose_method(options, self.data is not None)
+        self.dtype = choose_dtype(options.dtype, bool(self.data and reference.images))
+        self.original = look(
+            reference.graph, reference.feed, choose_target(options.target, self.dtype), options.selection
+        )
         self.original.check_globs()
-        self.accept = Acceptance(graph, self.judge, self.data, options)
-        progress("reading", 1, 1)
-        self.exact = ExactRewrites(self.session, self.checks)
+        self.accept = Acceptance(reference, options)
+        self.exact = ExactRewrites(reference.session, reference.checks)
         self.scene = self.exact.apply(self.exact.apply_outside(self.original, options.rewrites), self._rewrites())
-        self._preparing = ExactRewrites(self.session, self.checks)
+        self._preparing = ExactRewrites(reference.session, reference.checks)
+        self.forgone: float | None = None
+        """The speedup of the last lossy model that wasn't worth its loss."""
+
+    @property
+    def searches(self) -> bool:
+        """Whether the loss is ours to choose."""
+        return self.data is not None and not (self.options.budget or self.options.fixes_ranks)
 
     def _rewrites(self) -> list[Rewrite]:
         if self.method.published:
@@ -86,23 +107,40 @@ class Job:
     @cached_property
     def compressor(self) -> Compressor:
         rewrites = [add_shortcuts] * self.options.shortcut if self.method.published else [unfuse_projections]
-        scene, samples = self._preparing.apply(self.scene, rewrites), self.data.fit if self.data else []
-        survey = survey_of(scene, self.method, samples, self.judge, self.options, self.progress)
+        survey = survey_of(
+            self._preparing.apply(self.scene, rewrites), self.method, self.judge, self.options, self.progress
+        )
         return Compressor(survey, self.method, self.judge, self.options.seed, self.progress)
 
-    def compress(self, options: Options) -> Outcome | None:
-        """`None` where no lossy rewrite is needed or allowed."""
+    def compress(self, options: Options, room: float = 1) -> Outcome | None:
+        """`None` where no lossy rewrite is needed or allowed. A search may use the share `room` of the limits."""
         if options.budget:
             name, share = options.budget
-            now, whole = (budgets.spent(name, x, self.original.target) for x in (self.scene, self.original))
-            is_met = now <= share * whole and (whole > 0 or share == 1)
-            return None if is_met else self.compressor.to_budget(name, share, self.original)
+            return None if self._is_met(name, share) else self.compressor.to_budget(name, share, self.original)
         if options.fixes_ranks:
             return self.compressor.to_ranks()
-        if not self.judge:
+        if not self.judge or not room:
             return None
-        limits = min(self.judge.limits[measure.name] / measure.limit for measure in self.judge.measures)
-        return self.compressor.to_limit(limits, lambda graph: self.accept(graph).used, bool(options.max_drop))
+        self.forgone = None
+        goal, noisy = room * self.judge.allowance, bool(options.max_drop)
+        outcome = self.compressor.to_limit(goal, lambda graph: self.accept(graph).used / room, noisy)
+        if outcome and not self.method.published:
+            speedup = 1 / max(self._time_kept(self.scene.of(outcome.graph)), 1e-3)
+            self.forgone = speedup if speedup < LEAST_SPEEDUP else None
+        return None if self.forgone else outcome
+
+    def _is_met(self, budget: str, share: float) -> bool:
+        if budget == "latency" and self.scene.target.name == "cpu":
+            return share == 1 or timed_share(self.original, self.scene.graph) <= share
+        now, whole = (budgets.spent(budget, scene, scene.target) for scene in (self.scene, self.original))
+        return now <= share * whole and (whole > 0 or share == 1)
+
+    def _time_kept(self, lossy: Scene) -> float:
+        """As a share of the exact model's."""
+        if lossy.target.name == "cpu":
+            return own_share(self.scene.graph, lossy.graph, lossy.trace.feed)
+        exact, now = (budgets.spent("latency", scene, scene.target) for scene in (self.scene, lossy))
+        return now / exact if exact else 1
 
     def finish(self, outcome: Outcome | None) -> tuple[Scene, ExactRewrites]:
         """The result, and all the exact rewrites that are in it."""
@@ -110,5 +148,5 @@ class Job:
             return self.scene, self.exact
         scene, both = self.scene.of(outcome.graph), self.exact + self._preparing
         if folds := self._folds():
-            scene = replace(both, original=Session(scene.graph)).apply(scene, folds)
+            scene = replace(both, original=Session(scene.graph, self.reference.session.wanted)).apply(scene, folds)
         return scene, both

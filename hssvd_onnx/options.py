@@ -12,7 +12,7 @@ from hssvd_onnx.arrays import Shape
 from hssvd_onnx.calibration.images import Preprocessing
 from hssvd_onnx.errors import UsageError, one_of
 from hssvd_onnx.passes.scene import Selection
-from hssvd_onnx.targets.base import Target
+from hssvd_onnx.targets import Target, check_dtype
 
 _TAKEN_BY = {"ranks": ("hssvd", "kcpstack", "htt"), "mse": ("hssvd",), "alpha": ("htt",), "shortcut": ("kcpstack",)}
 _WITH_RANKS = "kcpstack", "tucker", "tucker-pca"
@@ -29,10 +29,21 @@ class Inputs:
     """For a streaming model, the input that each state output is fed back to."""
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     max_drift: float | None = None
+    trust_data: bool = False
+    """Take the samples as independent and rightly normalised, even if they seem not to be."""
 
     def __post_init__(self) -> None:
+        self.preprocessing.resolved()
         if self.max_drift is not None and not 0 < self.max_drift < float("inf"):
             raise UsageError(f"--max-drift must be above 0, not {self.max_drift}")
+
+    def check_without_data(self, exporting: bool) -> None:
+        """Refuse the options that need samples. An export without any is still judged, on made-up inputs."""
+        self.preprocessing.check_used((), exporting)
+        judging = {"--max-drift": self.max_drift, "--output-kind": self.output_kinds, "--state": self.states}
+        for option, value in ({"--trust-data": self.trust_data} | ({} if exporting else judging)).items():
+            if value:
+                raise UsageError(f"{option} needs sample inputs: give --calib")
 
 
 @dataclass(frozen=True)
@@ -102,6 +113,7 @@ class Options(Changes):
             raise UsageError("give only one of --flops, --size and --latency")
         if self.budget and not 0 < self.budget[1] <= 1:
             raise UsageError(f"--{self.budget[0]} is the share to keep, above 0 and at most 1, not {self.budget[1]}")
+        check_dtype(self.dtype, self.target)
         one_of("--weights", self.weights, ("fp16", "keep"))
         if not self.training and self.labels is not None:
             raise UsageError("--labels needs --finetune")

@@ -9,7 +9,7 @@ import numpy as np
 
 from hssvd_onnx.allocation import Choice
 from hssvd_onnx.arrays import Array, Feed
-from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.calibration.judge import Judge
 from hssvd_onnx.calibration.tape import Tape
 from hssvd_onnx.graph.runtime import parallel
 from hssvd_onnx.passes.offer import Curve, Draft, Narrowing, Survey
@@ -44,7 +44,7 @@ class Prober:
             tape.advance([curve.layers[0].input], len(self._samples))
             draft = Draft.of(self._survey.graph, self._survey.sites)
             curve.build(draft, option, None)
-            outputs = tape.run(draft.graph, draft.graph.outputs)
+            outputs = tape.run(draft.graph, self._judge.watched(draft.graph))
             losses = np.maximum(list(map(self._judge.loss, self._samples, self._originals, outputs)), _FLOOR)
             self._trials.append((curve, float(np.log(self._predicted[curve][option])), losses))
         self._points = {}

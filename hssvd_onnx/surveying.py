@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from hssvd_onnx.arrays import Feed
-from hssvd_onnx.calibration.augment import augmented
 from hssvd_onnx.calibration.cache import cache_path, cached
-from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.calibration.judge import Judge
+from hssvd_onnx.calibration.samples import Samples
 from hssvd_onnx.calibration.statistics import Statistics, collect
 from hssvd_onnx.graph.layers import Layer
 from hssvd_onnx.graph.sites import Table
@@ -24,9 +24,7 @@ from hssvd_onnx.progress import Progress
 _GRADIENT_SAMPLES = 128, 512
 
 
-def survey_of(
-    scene: Scene, method: Method, fit: Sequence[Feed], judge: Judge | None, options: Options, progress: Progress
-) -> Survey:
+def survey_of(scene: Scene, method: Method, judge: Judge | None, options: Options, progress: Progress) -> Survey:
     settings = _settings(method, options)
     others = [site for site in scene.others if scene.selection.allows(site.name)]
     found = [
@@ -36,17 +34,18 @@ def survey_of(
     place = {node: index for index, node in enumerate(scene.ops)}
     sites = sorted(found, key=lambda site: place[site.nodes[0]])
     survey = partial(Survey, **vars(scene), sites=sites, settings=settings)
-    if not fit or method.learns == "nothing" or not sites:
+    if not judge or method.learns == "nothing" or not sites:
         return survey(statistics=Statistics({}), samples=[])
-    samples, used = fit, fit
-    if method.learns == "gradients":
-        samples = augmented(fit, options.seed)
+    survey, gradients = partial(survey, padding=judge.data.padding), method.learns == "gradients"
+    samples = used = judge.data.fit
+    if gradients:
+        if judge.data.views and (viewed := judge.data.views.for_fitting(samples, options.seed)):
+            samples = Samples.of(viewed)
         used = samples[: _gradient_samples(scene, sites, samples)]
-    judge = judge if method.learns == "gradients" else None
-    gather = partial(collect, scene.graph, sites, used, judge, options.seed, options.provider, progress)
+    gather = partial(collect, scene.graph, sites, used, judge, gradients, options.seed, options.provider, progress)
     if options.cache is None:
         return survey(statistics=gather(), samples=samples)
-    others_that_matter = method.learns, options.seed, sorted(options.output_kinds.items())
+    others_that_matter = method.learns, options.seed, [(x.name, x.kind, x.limit) for x in judge.measures]
     path = cache_path(Path(options.cache), scene.graph, sites, used, others_that_matter)
     return survey(statistics=cached(path, sites, gather), samples=samples)
 

@@ -9,9 +9,9 @@ from hssvd_onnx import pipeline
 from hssvd_onnx.calibration.drift import excess
 from hssvd_onnx.calibration.sources import Calibration
 from hssvd_onnx.errors import BudgetError, UsageError, one_of
-from hssvd_onnx.files import check_outputs
+from hssvd_onnx.files import check_outputs, is_replaceable
 from hssvd_onnx.graph.io import ModelSource, model_files, save_model
-from hssvd_onnx.job import Job
+from hssvd_onnx.job import Job, reference_for
 from hssvd_onnx.options import Options
 from hssvd_onnx.progress import Progress, silent
 from hssvd_onnx.report import Point, Report, Sweep
@@ -38,7 +38,7 @@ def sweep(
         raise UsageError("a sweep takes its budgets from --budget and --shares")
     each = {share: Options(**{**options, budget: share}) for share in sorted(shares, reverse=True)}
     paths = _paths(model, Path(folder), budget, shares) if folder else {}
-    job = Job(model, calibration, each[min(shares)], progress)
+    job = Job(reference_for(model, calibration, each[min(shares)], progress), each[min(shares)], progress)
     job.compressor.hurry(budget, shares, job.original)
     points = []
     for share, chosen in each.items():
@@ -48,7 +48,8 @@ def sweep(
             points.append(Point(share, None, None, str(error)))
             continue
         if paths:
-            save_model(result.model, paths[share])
+            _make_folder(paths[share].parent)
+            save_model(result.model, paths[share], sign=True)
         points.append(Point(share, result.report, str(paths[share]) if paths else None, ""))
     within = [point.share for point in points if point.report and _is_within(point.report, job.options)]
     return Sweep(budget, points, min(within, default=None))
@@ -57,12 +58,22 @@ def sweep(
 def _paths(model: ModelSource, folder: Path, budget: str, shares: Sequence[float]) -> dict[float, Path]:
     inputs = model_files(Path(model)) if isinstance(model, str | os.PathLike) else []
     paths = {share: folder / f"{inputs[0].stem if inputs else 'model'}-{budget}-{share:g}.onnx" for share in shares}
+    if folder.is_dir():
+        check_outputs(paths.values(), inputs)
+    elif not (nearest := next(path for path in (folder, *folder.parents) if path.exists())).is_dir() or not os.access(
+        nearest, os.W_OK
+    ):
+        raise UsageError(f"can't make the folder {folder}: {nearest} is not a writable folder")
+    if taken := [path for path in paths.values() if not is_replaceable(path)]:
+        raise UsageError(f"a model would replace {taken[0]}, which hssvd-onnx didn't write: move it, or change -o")
+    return paths
+
+
+def _make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"can't make the folder {folder}: {error.strerror}") from error
-    check_outputs(paths.values(), inputs)
-    return paths
 
 
 def _is_within(report: Report, options: Options) -> bool:

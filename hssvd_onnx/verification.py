@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hssvd_onnx.calibration.data import load_data
-from hssvd_onnx.calibration.drift import Judge, OutputDrift, excess, relative_change, worst
+import numpy as np
+
+from hssvd_onnx.arrays import is_float
+from hssvd_onnx.calibration.drift import OutputDrift, as_tensors, excess, relative_change, worst
 from hssvd_onnx.calibration.sources import Calibration
-from hssvd_onnx.errors import BudgetError
+from hssvd_onnx.errors import BudgetError, DataError
 from hssvd_onnx.graph.io import ModelSource, load_graph
 from hssvd_onnx.graph.model import check_interfaces
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import made_up_feeds
 from hssvd_onnx.options import Inputs
 from hssvd_onnx.passes.half import ROUNDING
+from hssvd_onnx.reference import load_reference
 
 _MADE_UP = 4
 
@@ -31,15 +34,24 @@ def verify(
     original: ModelSource, optimized: ModelSource, calibration: Calibration = None, **options: Any
 ) -> Verification:
     """`options` are the fields of `Inputs`."""
-    how, graph, other = Inputs(**options), load_graph(original), load_graph(optimized)
-    check_interfaces(graph, other)
-    session, new = Session(graph), Session(other)
-    if calibration is None:
-        change = relative_change(session, new, made_up_feeds(graph, session, how.input_shapes, _MADE_UP))
-        return Verification(change <= ROUNDING, 0, [], min(change, 1e30))
-    data = load_data(graph, session, calibration, how)
-    drifts = Judge(graph, session, data.fit, how.output_kinds, how.max_drift).measure(new, data.held_out, data.stream)
-    return Verification(excess(drifts) <= 1, len(data.held_out), drifts, None)
+    reference, other = load_reference(original, calibration, how := Inputs(**options)), load_graph(optimized)
+    check_interfaces(reference.graph, other)
+    if judge := reference.judge:
+        drifts = judge.measure(judge.open(other))
+        return Verification(excess(drifts) <= 1, len(judge.data.held_out), drifts, None)
+    feeds = made_up_feeds(reference.graph, reference.session, how.input_shapes, _MADE_UP)
+    answers = [as_tensors(reference.session(feed)) for feed in feeds]
+    for name in reference.graph.outputs:
+        values = np.concatenate([answer[name].ravel() for answer in answers])
+        if (
+            is_float(values)
+            and values.size
+            and (~np.isfinite(values) | (values == 1) | (values == 0)).all()
+            and len(np.unique(values)) == 1
+        ):
+            raise DataError(f"on made-up inputs {name!r} is always {values[0]:g}, which checks nothing: give --calib")
+    change = relative_change(reference.session, Session(other), feeds)
+    return Verification(change <= ROUNDING, 0, [], min(change, 1e30))
 
 
 def check_limits(drifts: Sequence[OutputDrift]) -> None:

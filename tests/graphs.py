@@ -7,7 +7,8 @@ import onnx
 import onnxruntime as ort
 from onnx import numpy_helper
 
-from hssvd_onnx.calibration.drift import Judge
+from hssvd_onnx.calibration.judge import Judge
+from hssvd_onnx.calibration.samples import Dataset
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.methods import METHODS
@@ -85,7 +86,13 @@ def ops(proto):
 def survey(proto, samples, target=None):
     graph = load_graph(proto)
     scene = look(graph, samples[0], target or Cpu())
-    return survey_of(scene, METHODS["auto"], samples, Judge(graph, Session(graph), samples), Options(size=0.5), silent)
+    return survey_of(scene, METHODS["auto"], judge_of(proto, samples), Options(size=0.5), silent)
+
+
+def judge_of(proto, samples, **kinds):
+    """One that both learns from these samples and measures on them."""
+    graph = load_graph(proto)
+    return Judge(graph, Session(graph), Dataset.made_up(samples), kinds)
 
 
 def proposed(module, found):

@@ -199,7 +199,7 @@ def test_a_small_sensitive_weight_stays_in_float32_while_the_large_one_is_halved
         v=np.vstack([common, rng.standard_normal((16, 16)) - common]),
         w=(16, 512),
     )
-    result = hssvd_onnx.optimize(proto, weights="fp16").model
+    result = hssvd_onnx.optimize(proto, feeds(40, x=(1, 16)), flops=1, weights="fp16").model
     assert {t.dims[1]: t.data_type for t in result.graph.initializer} == {
         16: TensorProto.FLOAT,
         512: TensorProto.FLOAT16,

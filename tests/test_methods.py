@@ -159,7 +159,9 @@ def test_the_most_sensitive_columns_stay_dense():
     rng = np.random.default_rng(0)
     weight, loud = rng.standard_normal((64, 64)), rng.permutation(64)[:16]
     weight[:, loud] *= 10
-    result, _ = hssvd_onnx.optimize(linear(weight), feeds(200, x=(1, 64)), method="htt", ranks=(4, 4))
+    result, _ = hssvd_onnx.optimize(
+        linear(weight), feeds(200, x=(1, 64)), method="htt", ranks=(4, 4), output_kinds={"features": "features"}
+    )
     errors = np.abs(matrix_of(result, 64) - weight).max(0)
     assert set(np.flatnonzero(errors < 1e-2)) == set(loud)
 

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -5,6 +8,7 @@ from graphs import SAMPLES, accuracy, assert_same, decaying, feeds, mlp, model, 
 from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
 
 from hssvd_onnx import BudgetError, DataError, UsageError, optimize, passes, verify
+from hssvd_onnx.targets import Cpu
 
 CNN, CALIBRATION = SAMPLES / "cnn.onnx", SAMPLES / "calibration.npz"
 
@@ -151,3 +155,45 @@ def test_a_layers_name_covers_all_of_its_factors():
     result = optimize(original, samples, method="tucker", flops=0.5, only=["conv"], weights="fp16").model
     kernels = [tensor.data_type for tensor in result.graph.initializer if len(tensor.dims) == 4]
     assert kernels == [onnx.TensorProto.FLOAT16] * 3
+
+
+def test_a_budget_past_the_limit_ends_with_a_sentence_that_says_so(cli):
+    status, out, _ = cli("optimize", CNN, "-o", "s.onnx", "--calib", CALIBRATION, "--flops", 0.02, "--report", "r.json")
+    (drift,) = json.loads(Path("r.json").read_text())["outputs"]
+    assert (status, drift["changed"]) == (0, round((1 - drift["agreement"]) * drift["answers"]))
+    assert "over the drift limit" in out.splitlines()[-1]
+    assert f"{drift['changed']} of its {drift['answers']} held-out answers changed" in out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("fixed", "is_lossy"), [(0, True), (1e6, False)])
+def test_a_loss_that_buys_no_speed_is_not_taken(fixed, is_lossy):
+    class Counting(Cpu):
+        name = "counting"
+
+        def time(self, op):
+            return op.macs + fixed * (op.op_type == "Relu")
+
+    report = optimize(mlp(), feeds(100, x=(1, 64)), target=Counting()).report
+    assert (report.after.macs < report.before.macs) == is_lossy
+    assert any("the model is exact" in note for note in report.notes) != is_lossy
+
+
+def test_latency_on_the_cpu_is_met_only_by_the_clock(monkeypatch):
+    monkeypatch.setattr("hssvd_onnx.compression.time_graphs", lambda *_, **__: [1.0, 1.0])
+    with pytest.raises(BudgetError, match="the least that can is 1"):
+        optimize(SAMPLES / "transformer.onnx", np.load(CALIBRATION)["images"][:60], latency=0.95)
+
+
+def test_an_input_whose_default_is_rewritten_is_named():
+    original = mlp()
+    original.graph.input.append(onnx.helper.make_tensor_value_info("b2", onnx.TensorProto.FLOAT, [32]))
+    result, report = optimize(original, feeds(60, x=(1, 64)), size=0.3)
+    assert [value.name for value in result.graph.input] == ["x"]
+    assert "these inputs with a stored default can no longer be fed: b2" in report.notes
+
+
+def test_a_cut_is_made_at_the_shape_of_the_data():
+    text = "(float[N, 3, H, W] x) => (float[N, 4, W] z) { h = Conv(x, w) y = Squeeze(h, rows) z = Relu(y) }"
+    result = optimize(model(text, w=(4, 3, 21, 1), rows=[2]), feeds(40, x=(1, 3, 21, 9)), outputs=["y"]).model
+    assert [value.name for value in result.graph.output] == ["y"]
+    onnx.checker.check_model(result, full_check=True)

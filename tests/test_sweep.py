@@ -13,6 +13,7 @@ from hssvd_onnx import BudgetError, UsageError
 from hssvd_onnx.calibration import cache
 
 X, FRESH = feeds(200, x=(1, 64)), feeds(1, 9, x=(200, 64))[0]
+KINDS = {"features": "features"}
 
 
 def score(proto):
@@ -28,7 +29,12 @@ def calibrates(proto, data, **options):
 def test_a_sweep_calibrates_once_and_describes_the_files_that_it_writes(tmp_path):
     steps = []
     result = hssvd_onnx.sweep(
-        mlp(), X, shares=[0.2, 0.6, 0.001, 0.1], folder=tmp_path / "new", progress=lambda *step: steps.append(step[:2])
+        mlp(),
+        X,
+        shares=[0.2, 0.6, 0.001, 0.1],
+        output_kinds=KINDS,
+        folder=tmp_path / "new",
+        progress=lambda *step: steps.append(step[:2]),
     )
     *met, unmet = result.points
     assert steps.count(("calibrating", 0)) == 1
@@ -38,7 +44,9 @@ def test_a_sweep_calibrates_once_and_describes_the_files_that_it_writes(tmp_path
     assert drifts == sorted(drifts)
     for point, drift in zip(met, drifts, strict=True):
         assert hssvd_onnx.inspect(point.file).totals.macs <= point.share * point.report.before.macs
-        assert hssvd_onnx.verify(mlp(), point.file, X).outputs[0].drift == pytest.approx(drift, rel=1e-3)
+        assert hssvd_onnx.verify(mlp(), point.file, X, output_kinds=KINDS).outputs[0].drift == pytest.approx(
+            drift, rel=1e-3
+        )
     assert result.best == min(x.share for x in met if x.report.outputs[0].upper <= x.report.outputs[0].limit)
 
 
@@ -105,3 +113,9 @@ def test_cuda_is_asked_for_only_when_calibrating_and_only_if_it_is_there(monkeyp
     hssvd_onnx.optimize(mlp(), X, flops=0.5, provider="cuda")
     assert asked.count("CUDAExecutionProvider") == 3  # to see that it starts, forwards and backwards
     assert asked[-1] == "CPUExecutionProvider"
+
+
+def test_a_point_that_is_over_for_its_ranks_is_still_stored_in_float16():
+    (point,) = hssvd_onnx.sweep(mlp(), X, shares=[0.1], max_drift=1e-3, weights="fp16").points
+    assert point.report.outputs[0].upper > 1e-3
+    assert point.report.float16_bytes_saved

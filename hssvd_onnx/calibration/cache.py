@@ -22,7 +22,7 @@ from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.linalg.moments import Weighting
 
 MOST_BYTES = 2**32
-_FORMAT = 1
+_FORMAT = 2
 
 
 def cache_path(folder: Path, graph: Graph, layers: Sequence[Layer], samples: Sequence[Feed], *others: object) -> Path:
@@ -46,7 +46,9 @@ def cached(path: Path, layers: Sequence[Layer], gather: Callable[[], Statistics]
     with suppress(OSError, UsageError):  # a full or read-only disk costs only the next run's time
         path.parent.mkdir(parents=True, exist_ok=True)
         if size < MOST_BYTES:
-            for old in sorted(path.parent.glob("*.statistics"), key=lambda file: -file.stat().st_mtime):
+            for old in sorted(
+                path.parent.glob("[0-9a-f]" * 32 + ".statistics"), key=lambda file: -file.stat().st_mtime
+            ):
                 if (size := size + old.stat().st_size) > MOST_BYTES:
                     old.unlink()
             with atomic(path) as scratch, scratch.open("wb") as file:

@@ -1,12 +1,14 @@
 """From what a user gives as calibration data to the samples that fits and checks use."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from hssvd_onnx.calibration.padding import without_padding
-from hssvd_onnx.calibration.samples import Dataset, split
+from hssvd_onnx.calibration.padding import find_padding, trimmer
+from hssvd_onnx.calibration.samples import Dataset, Samples, split
 from hssvd_onnx.calibration.sources import Calibration, Reader
-from hssvd_onnx.calibration.streaming import Stream, find_states
+from hssvd_onnx.calibration.streaming import Stream
+from hssvd_onnx.calibration.views import find_views
 from hssvd_onnx.errors import DataError, ModelError
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.runtime import Session
@@ -16,19 +18,22 @@ if TYPE_CHECKING:
 
 
 def load_data(
-    graph: Graph, session: Session, source: Calibration, how: "Inputs", trim: bool = True, whole: bool = False
+    graph: Graph, session: Session, source: Calibration, how: "Inputs", states: Mapping[str, str], whole: bool
 ) -> Dataset:
     """`whole` keeps all the samples that training can use."""
-    states = find_states(graph, how.states)
-    reader = Reader(graph, how.input_shapes, how.preprocessing, states.values())
-    data = split(reader.feeds(source), whole=whole)
+    reader = Reader(graph, how.input_shapes, how.preprocessing, states.values(), session)
+    data = replace(split(reader.feeds(source), whole=whole, grouped=not how.trust_data), read_from=reader.read_from)
     try:
-        if not reader.streaming:
-            session(data.first)
-            return without_padding(graph, session, data) if trim else data
-        # Whole sequences are held out. Fits see single steps of the others, with the states that the original gave.
-        stream = Stream(graph, states)
-        steps = split((feed for sequence in data.fit for feed, _ in stream.roll(session, sequence)), False, whole)
-        return replace(data, first=steps.first, fit=steps.fit, stream=stream)
+        if reader.streaming:
+            # Whole sequences are held out. Fits see single steps of the others, with the original's states.
+            stream = Stream(graph, states)
+            steps = split((feed for sequence in data.fit for feed, _ in stream.roll(session, sequence)), False, whole)
+            return replace(data, first=steps.first, fit=steps.fit, stream=stream)
+        session(data.first)
+        data = replace(data, padding=find_padding(session, data.fit), views=find_views(session, data.fit))
     except ModelError as error:
         raise DataError(f"the data doesn't fit the model: {error}") from error
+    if data.padding and (trimmed := trimmer(graph, session, data.padding, data.fit)):
+        fit, held_out = (Samples.of(map(trimmed, part)) for part in (data.fit, data.held_out))
+        return replace(data, fit=fit, held_out=held_out)
+    return data

@@ -1,5 +1,6 @@
 """Image files as model inputs."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.arrays import Array
 from hssvd_onnx.errors import DataError, UsageError, one_line, one_of
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
@@ -39,6 +40,15 @@ class Preprocessing:
             self, mean=self.mean or preset.mean, std=self.std or preset.std, resize=self.resize or preset.resize
         )
 
+    def check_used(self, read_from: Collection[str], exporting: bool) -> None:
+        """Refuse options that nothing would heed. An export records the image options for the board."""
+        for_images = {"--preset": self.preset, "--mean": self.mean, "--std": self.std, "--bgr": self.bgr}
+        unused = [name for name, value in (for_images | {"--resize": self.resize}).items() if value]
+        if unused and not exporting and "images" not in read_from:
+            raise UsageError(f"{unused[0]} applies to image files, and --calib gives none: arrays are used as they are")
+        if self.tokenizer and "sentences" not in read_from:
+            raise UsageError("--tokenizer applies to a text file of sentences, and --calib gives none")
+
     def statistics(self, channels: int) -> tuple[Array, Array]:
         """The mean and the standard deviation of each channel."""
         if self.mean is None or self.std is None:
@@ -62,12 +72,6 @@ def channel_axis(shape: tuple[int | str, ...] | None) -> int | None:
     return next((axis for axis in (1, 3) if shape[axis] in (1, 3)), None) if shape and len(shape) == 4 else None
 
 
-def image_axis(feed: Feed) -> int | None:
-    """The axis of the channels, if a feed is one image in floating point and nothing else."""
-    value, *others = feed.values()
-    return None if others or value.dtype.kind != "f" else channel_axis(value.shape)
-
-
 def read_image(path: Path, name: str, shape: tuple[int | str, ...] | None, dtype: Any, how: Preprocessing) -> Array:
     """One image, without a batch axis, for the input `name`."""
     axis = channel_axis(shape)
@@ -79,7 +83,7 @@ def read_image(path: Path, name: str, shape: tuple[int | str, ...] | None, dtype
     channels = int(shape[axis])
     mean, std = how.statistics(channels)
     pixels = np.asarray(_resized(_open(path, "L" if channels == 1 else "RGB"), (width, height), how), np.float32)
-    values = (pixels.reshape(height, width, channels)[..., :: -1 if how.bgr else 1] - mean) / std
+    values = (pixels.reshape(height, width, -1)[..., :: -1 if how.bgr else 1] - mean) / std
     return np.asarray(values.transpose(2, 0, 1) if axis == 1 else values, dtype)
 
 
@@ -90,7 +94,7 @@ def _open(path: Path, mode: str) -> Image.Image:
                 raise DataError(f"{path} has over {MAX_PIXELS // 10**6} million pixels")
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                return Image.fromarray(np.asarray(image, np.float32) / 257)
             return image.convert(mode)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise DataError(f"can't read the image {path}: {one_line(error)}") from error
@@ -101,7 +105,7 @@ def _resized(image: Image.Image, size: tuple[int, int], how: Preprocessing) -> I
     if image.size == size:
         return image
     if how.resize == "letterbox":
-        return ImageOps.pad(image, size, method, "#727272")
+        return ImageOps.pad(image, size, method, 114 if image.mode == "F" else "#727272")
     if how.resize == "crop":  # ImageNet's evaluation keeps the middle 224 of 256
         return ImageOps.fit(image, size, method, bleed=1 / 16 if how.preset == "imagenet" else 0)
     return image.resize(size, method)

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.special import log_softmax
 
 from hssvd_onnx.arrays import Array, Feed
-from hssvd_onnx.calibration.drift import Judge
-from hssvd_onnx.calibration.measures import Classes
+from hssvd_onnx.calibration.classes import Classes
+from hssvd_onnx.calibration.judge import Judge
 from hssvd_onnx.calibration.samples import Dataset
 from hssvd_onnx.calibration.sources import reading
 from hssvd_onnx.errors import DataError
@@ -41,11 +41,19 @@ class Supervision:
         self.name, self.digest = self._measure.name, hashlib.sha256(labels.tobytes()).hexdigest()
         if data.stream:
             raise DataError("labels can't be used with sequences that leave out the states")
-        shape = np.shape(judge.session(data.first)[self.name])
+        first = np.asarray(judge.session(data.first)[self.name])
+        shape = first.shape
         rows = (shape or (1,))[0]
         if len(labels) // rows != data.read:
             raise DataError(f"there are {len(labels)} labels for {data.read * rows} samples")
-        self._classes = self._measure if isinstance(self._measure, Classes) and labels.dtype.kind != "f" else None
+        self._classes, traits = None, judge.readings[0].traits
+        if (
+            labels.dtype.kind != "f"
+            and traits.axis is not None
+            and traits.width > 1
+            and labels[:rows].size < first.size
+        ):
+            self._classes = Classes(self.name, [first], traits.axis, traits.sums_to_one)
         if self._classes:
             if not 0 <= labels.min() <= labels.max() < shape[self._classes.axis]:
                 raise DataError(f"labels must be classes of {self.name!r}, from 0 to {shape[self._classes.axis] - 1}")
@@ -62,7 +70,7 @@ class Supervision:
             loss = -log_softmax(self._classes.logits(value), 1)[range(labels.size), labels.ravel()].mean()
         else:
             loss = self._measure.loss({**outputs, self.name: labels.astype(np.float32)}, value)
-        return float(_WEIGHT * loss / self._measure.limit)
+        return float(_WEIGHT * loss / (self._classes or self._measure).limit)
 
     def gradient(self, labels: Array, outputs: Feed) -> Array:
         value = outputs[self.name]
@@ -71,4 +79,4 @@ class Supervision:
             gradient = self._classes.towards(wanted, value, 1)
         else:
             gradient = self._measure.gradient({**outputs, self.name: labels.astype(np.float32)}, value)
-        return np.asarray(_WEIGHT / self._measure.limit * gradient)
+        return np.asarray(_WEIGHT / (self._classes or self._measure).limit * gradient)

@@ -1,35 +1,55 @@
-"""How far one output has moved, for each kind of output, in a way that tracks task accuracy without labels."""
+"""How far one output has moved, for the kinds that are plain numbers, in a way that tracks accuracy without labels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import log_softmax, rel_entr, softmax
 
 from hssvd_onnx.arrays import Array, Feed
 
 TINY = 1e-6
 FEW_COLUMNS = 16
-NEGLIGIBLE = 0.01
-"""Scores below this decide nothing. There are so many that an NPU's rounding of them would swamp the drift."""
+MOST_COLUMNS = 4096
+"""Beyond this, columns are no longer followed one by one."""
+EVIDENCE = 5
+"""Events must show in this many groups of held-out samples to be judged by themselves."""
+NET_CHANGE, NET_PRIOR = 0.04, 50
+"""The share by which a class's pixels or anchors may grow or shrink, counted with this many more."""
+UNUSUAL = 0.7
+"""A column is at its most unusual beyond the peak that this share of the samples stay under."""
 
 
 class Measure(ABC):
-    """Methods take the original's outputs for one sample, since one output may weigh another."""
+    """One reading of a tensor. Methods take all of the original's outputs for a sample, since one may weigh another."""
 
     kind: str
     limit: float
     """The default limit on drift, chosen to cost under one point."""
+    steering = 1.0
+    """The weight of its loss, in units of its limit, beside those of other measures."""
     agreement_name: str
+    counts_answers = False
+    """Whether the agreement is a share of things that can be counted."""
     summed = False
     """Whether the loss of a batch is the sum of its samples', and not their mean."""
+    prior: float | Array = 0.0
+    """Events that are added to those seen, so that one stray event can't decide the drift."""
+    least_groups: int | Array = 0
+    """A term is passed over unless its events show in this many groups. One of many classes is otherwise noise."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @abstractmethod
     def terms(self, original: Feed, value: Array) -> Array:
-        """One sample's errors. The drift is the largest of their means over samples."""
+        """One sample's errors, above the events that they are counted over: `[2, terms]`.
+
+        The drift is the largest ratio of their sums over the samples.
+        """
+
+    @abstractmethod
+    def loss(self, original: Feed, value: Array) -> float:
+        """What rewrites are steered by: smooth, and steadier from sample to sample than the drift."""
 
     @abstractmethod
     def cotangent(self, original: Feed, noise: Array) -> Array:
@@ -39,197 +59,204 @@ class Measure(ABC):
     def gradient(self, original: Feed, value: Array) -> Array:
         """Of `loss`."""
 
+    def agreement(self, original: Feed, value: Array) -> Array:
+        """The numerators and denominators of a figure that people know: `[2, parts]`."""
+        return np.zeros((2, 1))
+
+    def figure(self, totals: Array) -> float | None:
+        """That figure, from the sums over all samples. It is the worst part's."""
+        shares = totals[0, totals[1] > 0] / totals[1, totals[1] > 0]
+        return float(shares.min()) if len(shares) else None
+
+    def exposure(self, original: Feed) -> float:
+        """How many usual samples this one is worth in the first term, for how easily its answer can be moved."""
+        return 1.0
+
+    def emphasis(self, original: Feed) -> float:
+        """How many ordinary samples this one is worth besides itself, for the rare events in it."""
+        return 0.0
+
+
+def means(errors: Array | Sequence[float]) -> Array:
+    """Terms that are averaged over the samples."""
+    return np.stack([np.asarray(errors, np.float64), np.ones(len(errors))])
+
+
+def net_changes(before: Array, after: Array, limit: float) -> Array:
+    """Terms for how many decisions each class gains and loses on balance.
+
+    A class that wins by a hair can be lost whole while its probabilities hardly move.
+    """
+    change = (after - before) * (limit / NET_CHANGE)
+    return np.array([[*change, *-change], [*before, *before]], np.float64)
+
+
+def as_rows(value: Array, axis: int | None) -> Array:
+    """`[rows, columns]`, with one column if there is no axis of them."""
+    return value.reshape(-1, 1) if axis is None else np.moveaxis(value, axis, -1).reshape(-1, value.shape[axis])
+
+
+def from_rows(rows: Array, shape: tuple[int, ...], axis: int | None) -> Array:
+    if axis is None:
+        return rows.reshape(shape)
+    return np.moveaxis(rows.reshape(*np.delete(shape, axis), -1), -1, axis)
+
+
+def variances(examples: Sequence[Array], axis: int | None, in_place: bool) -> Array:
+    """Of each column. `in_place`, what all samples share at a position, such as a grid of anchors, is no variation."""
+    rows = [as_rows(example, axis) for example in examples]
+    whole = np.concatenate(rows)
+    variance = whole.var(0, dtype=np.float64)
+    if in_place and len(rows) >= 8 and len({len(part) for part in rows}) == 1:
+        variance = whole.reshape(len(rows), -1, whole.shape[1]).var(0, ddof=1).mean(0, dtype=np.float64)
+    # An output that never varies is held to a share of its size.
+    return np.asarray(np.maximum(variance, TINY * np.square(whole).mean(0, dtype=np.float64) + 1e-20))
+
+
+class Quadratic(Measure):
+    """A weighted mean of squared errors."""
+
+    axis: int | None
+
     @abstractmethod
-    def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
-        """The numerator and denominator of a figure that people know."""
+    def weights(self, original: Feed) -> Array:
+        """What each squared error is multiplied by: an array that broadcasts to `[rows, columns]`."""
+
+    def squares(self, original: Feed, value: Array) -> Array:
+        return np.asarray(np.square(as_rows(value - original[self.name], self.axis)))
 
     def loss(self, original: Feed, value: Array) -> float:
-        """What rewrites are steered by: smooth, and steadier from sample to sample than the drift."""
-        return float(self.terms(original, value).mean())
-
-
-class Features(Measure):
-    """Squared error over variance, the channels pooled."""
-
-    kind, limit, agreement_name = "features", 0.02, "cosine"
-
-    def __init__(self, name: str, examples: Sequence[Array], axis: int) -> None:
-        super().__init__(name)
-        fixed = examples[0].ndim > 1 and len({example.shape[axis] for example in examples}) == 1
-        self.axis = axis if fixed else None
-        rows = np.concatenate([self.rows(example) for example in examples])
-        # An output that never varies is held to a share of its size.
-        power = np.square(rows, dtype=np.float64).mean(0)
-        self.variance = self.pool(np.maximum(rows.var(0, dtype=np.float64), TINY * power + 1e-20)).astype(np.float32)
-
-    def pool(self, variance: Array) -> Array:
-        return np.full_like(variance, variance.mean())
-
-    def rows(self, value: Array) -> Array:
-        if self.axis is None:
-            return value.reshape(-1, 1)
-        return np.moveaxis(value, self.axis, -1).reshape(-1, value.shape[self.axis])
-
-    def errors(self, original: Feed, value: Array) -> Array:
-        return np.asarray(np.square(self.rows(value - original[self.name])).mean(0) / self.variance)
-
-    def terms(self, original: Feed, value: Array) -> Array:
-        return np.asarray(self.errors(original, value).mean(keepdims=True))
+        return float((self.squares(original, value) * self.weights(original)).mean())
 
     def cotangent(self, original: Feed, noise: Array) -> Array:
-        scale = np.sqrt(2 / noise.size / self.variance)
-        return np.asarray(
-            noise * scale[0] if self.axis is None else (noise.swapaxes(self.axis, -1) * scale).swapaxes(self.axis, -1)
-        )
+        rows = as_rows(noise, self.axis) * np.sqrt(2 / noise.size * self.weights(original))
+        return from_rows(rows, noise.shape, self.axis)
 
     def gradient(self, original: Feed, value: Array) -> Array:
         return self.cotangent(original, self.cotangent(original, value - original[self.name]))
 
-    def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
+
+class Features(Quadratic):
+    """Squared error over variance, the channels pooled."""
+
+    kind, limit, agreement_name = "features", 0.02, "cosine"
+
+    def __init__(self, name: str, examples: Sequence[Array], axis: int | None) -> None:
+        super().__init__(name)
+        self.axis, self._weight = axis, np.array(1 / variances(examples, axis, in_place=False).mean(), np.float32)
+
+    def weights(self, original: Feed) -> Array:
+        return self._weight
+
+    def terms(self, original: Feed, value: Array) -> Array:
+        return means([self.loss(original, value)])
+
+    def agreement(self, original: Feed, value: Array) -> Array:
         a, b = (x.ravel().astype(np.float64) for x in (original[self.name], value))
         norms = float(np.linalg.norm(a) * np.linalg.norm(b))
-        return float(a @ b) / norms if norms else float(np.array_equal(a, b)), 1
+        return means([float(a @ b) / norms if norms else float(np.array_equal(a, b))])
 
 
-class Values(Features):
-    """A regression: each column's squared error over its own variance, so that a small one counts as much."""
+class Picture(Quadratic):
+    """Squared error over the square of the range. The limit is a PSNR of 45 dB against the original's picture."""
 
-    kind, limit = "values", 0.001
-
-    def pool(self, variance: Array) -> Array:
-        return variance
-
-    def terms(self, original: Feed, value: Array) -> Array:
-        errors = self.errors(original, value)
-        return errors if len(errors) <= FEW_COLUMNS else np.array([errors.mean(), errors.max() / FEW_COLUMNS])
-
-    def loss(self, original: Feed, value: Array) -> float:
-        return float(self.errors(original, value).mean())
-
-
-class Classes(Measure):
-    """KL divergence of class scores. Where they are only guessed to be logits, their error as values counts too."""
-
-    limit, agreement_name = 0.03, "top-1 agreement"
-
-    def __init__(self, name: str, examples: Sequence[Array], axis: int, kind: str, guessed: bool) -> None:
-        super().__init__(name)
-        self.kind, self.axis = kind, axis
-        self.guard = Values(name, examples, axis) if guessed else None
-        logits = np.concatenate([self.logits(example)[:64] for example in examples])
-        rows = len(logits) / len(examples)
-
-        def unsure(temperature: float) -> float:
-            return float(1 - softmax(logits / temperature, 1).max(1).mean())
-
-        # An overconfident model's KL comes from a few samples. Softened, all of them steer.
-        self.temperature = next((t for t in (1, 1.5, 2, 3) if rows * unsure(t) > 0.2), 4)
-        # Many columns whose softmax is peaked, at a different one from row to row, are hardly anything else.
-        peaked = unsure(1) < 0.75 and len(np.unique(logits.argmax(1))) > FEW_COLUMNS
-        likely = logits.shape[1] > FEW_COLUMNS and (peaked or "logit" in name.lower())
-        self.doubt = 0.1 if likely else 3.0
-        """The weight of the error as values in the drift."""
-        self.steering = 0.1 / rows if likely else 0.1
-        """Its weight in the loss, where it also keeps the classes of a few rows from deciding everything."""
-
-    def logits(self, value: Array) -> Array:
-        rows = np.moveaxis(value, self.axis, -1).reshape(-1, value.shape[self.axis])
-        return np.log(np.maximum(rows, 1e-30)) if self.kind == "probabilities" else rows
-
-    def _divergence(self, original: Feed, value: Array, temperature: float) -> float:
-        p, q = (log_softmax(self.logits(x).astype(np.float64) / temperature, 1) for x in (original[self.name], value))
-        return max(float((np.exp(p) * (p - q)).sum(1).mean()), 0)
-
-    def terms(self, original: Feed, value: Array) -> Array:
-        guard = self.doubt * self.guard.terms(original, value) if self.guard else np.empty(0)
-        return np.array([self._divergence(original, value, 1), *guard])
-
-    def loss(self, original: Feed, value: Array) -> float:
-        guard = self.steering * self.guard.loss(original, value) if self.guard else 0
-        return self._divergence(original, value, self.temperature) + guard
-
-    def cotangent(self, original: Feed, noise: Array) -> Array:
-        p = softmax(self.logits(original[self.name]) / self.temperature, 1)
-        white = np.sqrt(p) * noise.reshape(p.shape)
-        rows = (white - p * white.sum(1, keepdims=True)) / (self.temperature * np.sqrt(len(p)))
-        result = self._pulled_back(rows, original[self.name])
-        if self.guard:
-            independent = np.random.default_rng(int(abs(noise.flat[0]) * 1e6)).standard_normal(noise.shape)
-            result = result + np.sqrt(self.steering) * self.guard.cotangent(original, independent)
-        return np.asarray(result)
-
-    def gradient(self, original: Feed, value: Array) -> Array:
-        wanted = softmax(self.logits(original[self.name]) / self.temperature, 1)
-        guard = self.steering * self.guard.gradient(original, value) if self.guard else 0
-        return np.asarray(self.towards(wanted, value, self.temperature) + guard)
-
-    def towards(self, wanted: Array, value: Array, temperature: float) -> Array:
-        """The gradient of the mean cross-entropy with the rows of probabilities `wanted`."""
-        rows = (softmax(self.logits(value) / temperature, 1) - wanted) / (temperature * len(wanted))
-        return self._pulled_back(rows, value)
-
-    def _pulled_back(self, rows: Array, value: Array) -> Array:
-        """A gradient at the rows of logits as one at the output."""
-        result = np.moveaxis(rows.reshape(np.moveaxis(value, self.axis, -1).shape), -1, self.axis)
-        return result / np.maximum(value, 1e-30) if self.kind == "probabilities" else result
-
-    def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
-        same = original[self.name].argmax(self.axis) == value.argmax(self.axis)
-        return float(same.sum()), same.size
-
-
-def are_probabilities(value: Array) -> bool:
-    return bool(value.min(initial=0) >= -1e-5 and value.max(initial=0) <= 1 + 1e-5)
-
-
-def bernoulli_divergence(p: Array, q: Array, floor: float) -> Array:
-    p, q = (np.clip(x.astype(np.float64), floor, 1 - floor) for x in (p, q))
-    return np.asarray(rel_entr(p, q) + rel_entr(1 - p, 1 - q))
-
-
-def bernoulli_curvature(p: Array) -> Array:
-    return np.asarray(1 / np.maximum(p * (1 - p), TINY))
-
-
-def bernoulli_slope(p: Array, q: Array) -> Array:
-    return np.asarray((q - p) * bernoulli_curvature(q))
-
-
-class Scores(Measure):
-    """Bernoulli KL of independent probabilities, for each expected positive, so that background doesn't dilute it."""
-
-    kind, limit, agreement_name, summed = "scores", 0.02, "decisions kept", True
+    kind, limit, agreement_name = "image", 3e-5, "dB PSNR"
 
     def __init__(self, name: str, examples: Sequence[Array]) -> None:
         super().__init__(name)
-        self.positives = max(
-            float(np.mean([np.minimum(p, 1 - p).sum() + min((p > 0.5).sum(), (p < 0.5).sum()) for p in examples])), 1
-        )
+        low, high = np.median([(example.min(), example.max()) for example in examples if example.size], 0)
+        self.axis, self._weight = None, np.array(1 / max(high - low, 1e-9) ** 2, np.float32)
+
+    def weights(self, original: Feed) -> Array:
+        return self._weight
 
     def terms(self, original: Feed, value: Array) -> Array:
-        return np.array([bernoulli_divergence(original[self.name], value, NEGLIGIBLE).sum() / self.positives])
+        return means([self.loss(original, value)])
 
-    def loss(self, original: Feed, value: Array) -> float:
-        return float(bernoulli_divergence(original[self.name], value, TINY).sum() / self.positives)
+    def agreement(self, original: Feed, value: Array) -> Array:
+        return self.terms(original, value)
 
-    def cotangent(self, original: Feed, noise: Array) -> Array:
-        return np.asarray(noise * np.sqrt(bernoulli_curvature(original[self.name]) / self.positives))
+    def figure(self, totals: Array) -> float | None:
+        return float(-10 * np.log10(max(totals[0, 0] / totals[1, 0], 1e-14)))
 
-    def gradient(self, original: Feed, value: Array) -> Array:
-        return bernoulli_slope(original[self.name], value) / self.positives
 
-    def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
-        before, after = original[self.name] > 0.5, value > 0.5
-        return float((before & after).sum()), float((before | after).sum())
+class Values(Quadratic):
+    """A regression: each column's squared error over its own variance, so that a small one counts as much.
+
+    Where a column is at its most unusual, the error is also held against how far out it is. With a `slack`, the
+    columns' mean has the limit and each one that many times more. Many columns always have some.
+    """
+
+    kind, limit, agreement_name = "values", 0.001, "R² in the worst column"
+
+    def __init__(
+        self, name: str, examples: Sequence[Array], axis: int | None, slack: float = 0, extremes: bool = True
+    ) -> None:
+        super().__init__(name)
+        self.axis, variance = axis, variances(examples, axis, in_place=extremes)
+        rows = [part for example in examples if len(part := as_rows(example, axis))]
+        if len(variance) > FEW_COLUMNS:  # a channel behind a ReLU may be all but dead
+            slack = slack or 8
+            is_sparse = np.mean([(part == 0).mean(0) for part in rows], 0) > 0.5
+            variance = np.where(is_sparse, np.maximum(variance, np.median(variance)), variance)
+        self._weights, self._slack = (1 / variance).astype(np.float32), slack
+        self._centre = np.mean([part.mean(0) for part in rows], 0)
+        self._far = self._far_weights = np.zeros(0)
+        if extremes:
+            self._far = np.quantile([np.abs(part - self._centre).max(0) for part in rows], UNUSUAL, 0)
+            reach = np.mean([(self._is_far(part) * np.square(part - self._centre)).mean(0) for part in rows], 0)
+            self._far_weights = np.where(reach > 0, 1 / np.maximum(reach, variance / max(map(len, rows)) / 4), 0)
+
+    def _is_far(self, rows: Array) -> Array:
+        return np.asarray(np.abs(rows - self._centre) > self._far)
+
+    def _extreme_weights(self, original: Feed) -> Array:
+        return np.asarray(self._is_far(as_rows(original[self.name], self.axis)) * self._far_weights, np.float32)
+
+    def weights(self, original: Feed) -> Array:
+        return self._weights + self._extreme_weights(original) / 2 if len(self._far) else self._weights
+
+    def terms(self, original: Feed, value: Array) -> Array:
+        squares = self.squares(original, value)
+        parts = [squares.mean(0) * self._weights]
+        if len(self._far):
+            parts.append((squares * self._extreme_weights(original)).mean(0))
+        if not self._slack:
+            return means(np.concatenate(parts))
+        each = parts[0] / self._slack if len(parts[0]) <= MOST_COLUMNS else [parts[0].max() / (2 * self._slack)]
+        return means([*(part.mean() for part in parts), *each])
+
+    def agreement(self, original: Feed, value: Array) -> Array:
+        return means(1 - self.squares(original, value).mean(0) * self._weights)
 
 
 class Labels(Measure):
-    """The share of integer or boolean values that changed."""
+    """The share of integer or boolean values that changed: of all of them, and of each rare label's."""
 
-    kind, limit, agreement_name = "labels", 0.01, "agreement"
+    kind, limit, agreement_name, counts_answers = "labels", 0.01, "agreement", True
+    _MOST_LABELS, _RARE, _SLACK = 256, 0.05, 4
+
+    def __init__(self, name: str, examples: Sequence[Array]) -> None:
+        super().__init__(name)
+        labels, counts = np.unique(np.concatenate([example.ravel() for example in examples]), return_counts=True)
+        self._labels = labels if len(labels) <= self._MOST_LABELS else labels[:0]
+        self._rare = counts[: len(self._labels)] < self._RARE * counts.sum()
+        self.prior = np.append(0, np.full(self._rare.sum(), 20))
+        self._is_map = sum(size > 3 for size in examples[0].shape) > 1 and bool(len(self._labels))
+        if self._is_map:
+            self.kind, self.agreement_name = "segmentation", "agreement in the worst class"
+
+    def _by_label(self, before: Array, after: Array, labels: Array) -> Array:
+        """For each label, the values on which the two agree and those that either has."""
+        pairs = [(before == label, after == label) for label in labels]
+        return np.array([((old & new).sum(), (old | new).sum()) for old, new in pairs], np.float64).reshape(-1, 2).T
 
     def terms(self, original: Feed, value: Array) -> Array:
-        return np.array([np.mean(original[self.name] != value)])
+        same, either = self._by_label(original[self.name], value, self._labels[self._rare])
+        return np.hstack([means([np.mean(original[self.name] != value)]), [(either - same) / self._SLACK, either]])
+
+    def loss(self, original: Feed, value: Array) -> float:
+        return float(np.mean(original[self.name] != value))
 
     def cotangent(self, original: Feed, noise: Array) -> Array:
         return np.zeros_like(noise)
@@ -237,5 +264,7 @@ class Labels(Measure):
     def gradient(self, original: Feed, value: Array) -> Array:
         return np.zeros_like(value)
 
-    def agreement(self, original: Feed, value: Array) -> tuple[float, float]:
-        return float(np.sum(original[self.name] == value)), value.size
+    def agreement(self, original: Feed, value: Array) -> Array:
+        if self._is_map:
+            return self._by_label(original[self.name], value, self._labels)
+        return np.array([[np.sum(original[self.name] == value)], [value.size]])

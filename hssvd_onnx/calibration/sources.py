@@ -7,6 +7,8 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,10 +16,12 @@ import numpy as np
 from numpy.lib import format as npy
 
 from hssvd_onnx.arrays import Array, Feed, Shape
-from hssvd_onnx.calibration.images import SUFFIXES, Preprocessing, channel_axis, read_image
+from hssvd_onnx.calibration.batching import are_independent
+from hssvd_onnx.calibration.images import SUFFIXES, Preprocessing, read_image
 from hssvd_onnx.calibration.text import read_lines, read_sentences
 from hssvd_onnx.errors import DataError, one_line
 from hssvd_onnx.graph.model import Graph, declared_shape, element_type
+from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import check_shapes, fits
 
 Calibration = Any
@@ -27,7 +31,12 @@ _ARRAYS = {".npy", ".npz"}
 
 class Reader:
     def __init__(
-        self, graph: Graph, input_shapes: Mapping[str, Shape], how: Preprocessing, states: Iterable[str] = ()
+        self,
+        graph: Graph,
+        input_shapes: Mapping[str, Shape],
+        how: Preprocessing,
+        states: Iterable[str] = (),
+        session: Session | None = None,
     ) -> None:
         check_shapes(graph, input_shapes)
         self.declared = {value.name: declared_shape(value) for value in graph.inputs}
@@ -36,6 +45,12 @@ class Reader:
         self.how, self.states = how.resolved(), set(states)
         self.streaming = False
         """Whether the data leaves out the states, so that each of its samples is a whole sequence."""
+        self.read_from: frozenset[str] = frozenset()
+        self._session = session or Session(graph)
+        self._splits: bool | None = None
+        """Whether the first axis of a feed counts samples, once a run has shown it."""
+        self._axes: dict[str, int] = {}
+        """Where an input's batch axis goes, in a sample that comes without one."""
         self._required = [name for name in self.dtypes if name not in self.states]
         sizes = {shape[0] for shape in self.declared.values() if shape}
         self.batch = size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else 1
@@ -43,7 +58,11 @@ class Reader:
     def feeds(self, source: Calibration) -> Iterator[Feed]:
         """Feeds of one sample each, or of one batch where the model fixes its size."""
         waiting: list[Feed] = []
-        for index, raw in enumerate(self._raw(source)):
+        raws = iter(self._raw(source))
+        firsts = [deepcopy(raw) for raw in islice(raws, 2)]  # a reader may fill the same arrays again
+        if firsts and not self.states - self._named(firsts[0]).keys():
+            self._axes = self._batch_axes([{k: np.asarray(v) for k, v in self._named(raw).items()} for raw in firsts])
+        for index, raw in enumerate(chain(firsts, raws)):
             if self.states - self._named(raw).keys():
                 self.streaming = True
                 yield self._sequence(raw, index)
@@ -56,6 +75,29 @@ class Reader:
                 if len(waiting) == self.batch:
                     yield {name: np.concatenate([one[name] for one in waiting]) for name in feed}
                     waiting = []
+
+    def _batch_axes(self, samples: list[Feed]) -> dict[str, int]:
+        """The batch is the first axis, unless it can't be, or a run shows that the second is, as in `[steps, N, …]`."""
+        options = {}
+        for name, value in samples[0].items():
+            if (declared := self.declared[name]) and value.ndim == len(declared) - 1:
+                first = fits(value.shape, declared[1:])
+                second = value.ndim > 0 and fits((len(value), 1, *value.shape[1:]), declared)
+                options[name] = [0, 1] if first and second else [int(second)]
+        choices = [dict(zip(options, axes, strict=True)) for axes in islice(product(*options.values()), 16)]
+        alike = all(samples[-1][name].shape == samples[0][name].shape for name in options)
+        pair = [
+            samples[0],
+            samples[-1] if alike and len(samples) > 1 else {k: np.flip(v) for k, v in samples[0].items()},
+        ]
+        for axes in choices if len(choices) > 1 else ():
+            self._axes = axes
+            parts = [
+                {name: self._checked(name, value, index) for name, value in x.items()} for index, x in enumerate(pair)
+            ]
+            if are_independent(self._session, parts, axes):
+                return axes
+        return choices[0]
 
     def _sequence(self, raw: Any, index: int) -> Feed:
         arrays = {name: np.asarray(value) for name, value in self._named(raw).items()}
@@ -82,8 +124,7 @@ class Reader:
         suffix = path.suffix.lower()
         with reading(path):
             if path.is_dir():
-                visible = (f for f in path.rglob("*") if not any(p.startswith(".") for p in f.relative_to(path).parts))
-                files = sorted(file for file in visible if file.suffix.lower() in SUFFIXES | _ARRAYS)
+                files = sorted(file for file in _visible(path, set()) if file.suffix.lower() in SUFFIXES | _ARRAYS)
                 if not files:
                     raise DataError(f"{path} holds no images, .npy or .npz files")
                 yield from (self._files([file]) for file in files)
@@ -97,6 +138,7 @@ class Reader:
             elif suffix in SUFFIXES:
                 yield self._files([path])
             elif self.how.tokenizer:
+                self.read_from |= {"sentences"}
                 yield from read_sentences(path, Path(self.how.tokenizer), self.shapes)
             else:
                 yield from (self._files(self._listed(path, line)) for line in read_lines(path))
@@ -125,6 +167,7 @@ class Reader:
         feed = {}
         for name, file in zip(self._required, files, strict=True):
             if file.suffix.lower() != ".npy":
+                self.read_from |= {"images"}
                 feed[name] = read_image(file, name, self.shapes[name], self.dtypes[name], self.how)
                 continue
             with reading(file):
@@ -149,8 +192,14 @@ class Reader:
         firsts = [shape[0] for shape in self.declared.values() if shape]
         free = all(isinstance(first, str) or first not in sizes for first in firsts)
         if len(sizes) == 1 and free and all(shape and len(shape) > 1 for shape in self.declared.values()):
-            yield from ({name: value[row : row + 1] for name, value in feed.items()} for row in range(sizes.pop()))
-            return
+            rows = [{name: value[row : row + 1] for name, value in feed.items()} for row in range(sizes.pop())]
+            is_whole = len(rows) > 1 and all(fits(value.shape, self.declared[name]) for name, value in feed.items())
+            if is_whole and self._splits is None:
+                varied = rows[:: -(-len(rows) // 4)]
+                self._splits = are_independent(self._session, varied, dict.fromkeys(feed, 0))
+            if self._splits or not is_whole:
+                yield from rows
+                return
         for name, value in feed.items():
             if not fits(value.shape, self.declared[name]):
                 raise self._misshapen(name, value.shape, index)
@@ -168,7 +217,7 @@ class Reader:
             raise DataError(f"sample {index} of {name!r} holds values that don't fit {dtype.name}")
         if declared is None:
             return cast
-        cast = cast[None] if cast.ndim == len(declared) - 1 else cast
+        cast = np.expand_dims(cast, self._axes.get(name, 0)) if cast.ndim == len(declared) - 1 else cast
         if not fits(cast.shape, ("batch", *declared[1:]) if declared else ()):
             raise self._misshapen(name, given, index)
         return cast
@@ -177,8 +226,14 @@ class Reader:
         return DataError(f"sample {index} of {name!r} has the shape {shape}, but the model takes {self.declared[name]}")
 
 
-def takes_images(graph: Graph) -> bool:
-    return any(channel_axis(declared_shape(value)) for value in graph.inputs)
+def _visible(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """The files at any depth that aren't hidden. Linked folders are followed, each once."""
+    seen.add(folder.resolve())
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in seen:
+            yield from _visible(path, seen)
 
 
 @contextmanager

@@ -11,9 +11,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hssvd_onnx.arrays import Array, Feed, Shape, is_float
-from hssvd_onnx.calibration.drift import Judge
 from hssvd_onnx.calibration.gradients import Gradients
-from hssvd_onnx.calibration.padding import real_tokens
+from hssvd_onnx.calibration.judge import Judge
+from hssvd_onnx.calibration.padding import Padding
 from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.layers import Layer
 from hssvd_onnx.graph.model import Graph
@@ -32,18 +32,18 @@ _LEAST_GRADIENTS = 16
 class LayerStatistics:
     groups: list[Weighting]
     importance: list[Array]
-    """For each of the first samples, the share of its output positions in the gradient."""
+    """For each of the first samples, the share of its output positions in the gradient, times its emphasis."""
 
     @cached_property
     def usual(self) -> Array | None:
         """Their mean, where every sample has the same positions."""
         return np.mean(self.importance, 0) if len({len(weights) for weights in self.importance}) == 1 else None
 
-    def weights(self, index: int, feed: Feed, layer: Layer, shape: Shape) -> Array:
-        """How much each output position of a sample matters. It sums to one."""
+    def weights(self, index: int, feed: Feed, layer: Layer, shape: Shape, padding: Padding | None) -> Array:
+        """How much each output position of a sample matters. It sums to one for a sample of the usual weight."""
         if index < len(self.importance):
             return self.importance[index]
-        weights = _uniform(feed, layer, shape)
+        weights = _uniform(feed, layer, shape, padding)
         if self.usual is not None and len(self.usual) == len(weights):
             weights = weights * (self.usual + 1e-12)
         return np.asarray(weights / weights.sum())
@@ -63,8 +63,8 @@ def draw(weights: Array, count: int, rng: np.random.Generator) -> tuple[Array, A
     return at, (weights[at] / chance[at]).astype(np.float32)
 
 
-def _uniform(feed: Feed, layer: Layer, shape: Shape) -> Array:
-    real = None if layer.is_conv else real_tokens(feed, shape)
+def _uniform(feed: Feed, layer: Layer, shape: Shape, padding: Padding | None) -> Array:
+    real = padding.rows(feed, shape) if padding and padding.proved and len(shape) == 3 and not layer.is_conv else None
     weights = np.ones(layer.positions(shape), np.float32) if real is None else real.ravel().astype(np.float32)
     return np.asarray(weights / max(weights.sum(), 1))
 
@@ -77,8 +77,8 @@ class _Rows(NamedTuple):
 
 
 class _Accumulator:
-    def __init__(self, layer: Layer, samples: int) -> None:
-        self.layer = layer
+    def __init__(self, layer: Layer, samples: int, padding: Padding | None) -> None:
+        self.layer, self._padding = layer, padding
         self.quota = -(-int(np.clip(8 * max(layer.strip, layer.outputs), *_ROWS)) // samples)
         self.moments = [Moments(layer.window.kernel) for _ in range(layer.groups)]
         width = layer.outputs // layer.groups
@@ -86,14 +86,17 @@ class _Accumulator:
         self.importance: list[Array] = []
         self._pending: list[_Rows] = []
 
-    def observe(self, values: Feed, gradient: Array | None, rng: np.random.Generator) -> tuple[Array, _Rows]:
+    def observe(
+        self, values: Feed, gradient: Array | None, emphasis: float, rng: np.random.Generator
+    ) -> tuple[Array, _Rows]:
         """One sample's importance of positions, and the rows at some of them."""
         layer, y = self.layer, values[self.layer.output]
-        importance = _uniform(values, layer, y.shape)
+        importance = _uniform(values, layer, y.shape, self._padding)
         if gradient is not None and (power := layer.power(gradient) ** _TEMPER).sum() > 0:
             # One random cotangent is a noisy guide, so every position that matters at all keeps some weight.
             floor = (power > 0) * importance
             importance = (1 - _FLOOR) * power / power.sum() + _FLOOR * floor / max(floor.sum(), 1e-30)
+        importance = importance * np.float32(emphasis)
         at, weights = draw(importance, self.quota, rng)
         outputs = gradients = np.empty((0, layer.outputs), np.float32)
         if layer.window.taps > 1:
@@ -132,13 +135,14 @@ def collect(
     graph: Graph,
     layers: Sequence[Layer],
     samples: Sequence[Feed],
-    judge: Judge | None,
+    judge: Judge,
+    gradients: bool,
     seed: int,
     provider: str,
     progress: Progress,
 ) -> Statistics:
-    """Stream the samples through the model once. Without a `judge` there are no gradients: every error counts alike."""
-    accumulators, failure = _accumulate(graph, layers, samples, judge, seed, provider, progress)
+    """Stream the samples through the model once. Without `gradients`, every error counts alike."""
+    accumulators, failure = _accumulate(graph, layers, samples, judge, gradients, seed, provider, progress)
     with threadpool_limits(1):  # by now the sessions are gone, which held the weights three times over
         finished = parallel(_Accumulator.finish, accumulators)
         return Statistics({layer.name: result for layer, result in zip(layers, finished, strict=True)}, failure)
@@ -148,28 +152,31 @@ def _accumulate(
     graph: Graph,
     layers: Sequence[Layer],
     samples: Sequence[Feed],
-    judge: Judge | None,
+    judge: Judge,
+    steered: bool,
     seed: int,
     provider: str,
     progress: Progress,
 ) -> tuple[list[_Accumulator], str]:
-    tensors = [layer.output for layer in layers]
-    forward = Session(graph, [*graph.outputs, *(layer.input for layer in layers), *tensors], provider=provider)
+    tensors, judged = [layer.output for layer in layers], judge.watched(graph)
+    forward = Session(graph, [*judged, *(layer.input for layer in layers), *tensors], provider=provider)
     reverse, only, failure = None, None, ""
-    if judge:
+    if steered:
         try:
-            reverse, only = _differentiate(graph, tensors, samples, forward, provider)
+            reverse, only = _differentiate(graph, tensors, judged, samples, forward, provider)
         except ModelError as error:
             failure = str(error)
-    accumulators = [_Accumulator(layer, len(samples)) for layer in layers]
+    accumulators = [_Accumulator(layer, len(samples), judge.data.padding) for layer in layers]
 
     def observe(index: int) -> list[tuple[Array, _Rows]]:
         rng, feed = np.random.default_rng([seed, index]), samples[index]
         values, gradients = feed | forward(feed), {}
-        if reverse and judge and only in (None, _shapes(feed)):
+        outputs = {name: values[name] for name in judged}
+        if reverse and only in (None, _shapes(feed)):
             with suppress(ModelError):  # an inner size that the examples all shared may differ in this sample
-                gradients = reverse(values, judge.cotangents(feed, {name: values[name] for name in graph.outputs}, rng))
-        return [a.observe(values, gradients.get(a.layer.output), rng) for a in accumulators]
+                gradients = reverse(values, judge.cotangents(feed, outputs, rng))
+        emphasis = judge.emphasis(feed, outputs) if steered else 1
+        return [a.observe(values, gradients.get(a.layer.output), emphasis, rng) for a in accumulators]
 
     with threadpool_limits(1):
         results = parallel(observe, range(len(samples)))
@@ -184,13 +191,18 @@ def _shapes(feed: Feed) -> Shape:
 
 
 def _differentiate(
-    graph: Graph, tensors: Sequence[str], samples: Sequence[Feed], forward: Session, provider: str
+    graph: Graph,
+    tensors: Sequence[str],
+    judged: Sequence[str],
+    samples: Sequence[Feed],
+    forward: Session,
+    provider: str,
 ) -> tuple[Gradients, Shape | None]:
     """The reverse graph, and the one shape of sample that it takes, if it can't be made to take them all."""
 
     def build(indices: set[int]) -> Gradients:
         examples = [samples[index] | forward(samples[index]) for index in sorted(indices)]
-        seeded = [name for name in graph.outputs if is_float(examples[0][name])]
+        seeded = [name for name in judged if is_float(examples[0][name])]
         if not seeded:
             raise ModelError("no output is a tensor of floats")
         return Gradients(graph, tensors, seeded, examples, provider)

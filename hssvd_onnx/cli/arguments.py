@@ -33,7 +33,7 @@ InputShapes = Annotated[
     list[str] | None, _option("Data", "The shape of an input with dynamic axes.", "NAME=1,3,640,640")
 ]
 OutputKinds = Annotated[
-    list[str] | None, _option("Data", "What an output holds, where the guess is wrong.", "NAME=KIND")
+    list[str] | None, _option("Data", "What an output holds, where that can't be proved.", "NAME=KIND")
 ]
 States = Annotated[list[str] | None, _option("Data", "A streaming model's output that is fed back.", "OUT=IN")]
 Preset = Annotated[str | None, _option("Data", "Image preprocessing.", "imagenet|ultralytics")]
@@ -42,6 +42,7 @@ Std = Annotated[str | None, _option("Data", "The deviation of each channel, from
 Bgr = Annotated[bool, _option("Data", "The model takes blue first.", None, "--bgr")]
 Resize = Annotated[str | None, _option("Data", "How images are fitted to the input.", "crop|stretch|letterbox")]
 Tokenizer = Annotated[Path | None, _option("Data", "A tokenizer.json, for a file of sentences.", "FILE")]
+TrustData = Annotated[bool, _option("Data", "Use samples that seem wrong or repeated.", None, "--trust-data")]
 Labels = Annotated[Path | None, _option("Data", "A label for each sample, to train on.", "FILE.npy")]
 Provider = Annotated[str, _option("Data", "Where onnxruntime gathers the statistics.", "cpu|cuda")]
 Cache = Annotated[bool, Option(help="Reuse statistics between runs.", envvar="HSSVD_CACHE", rich_help_panel="Data")]
@@ -69,7 +70,7 @@ Dtype = Annotated[str | None, _option("Target", "What the NPU computes in: i8 fo
 Outputs = Annotated[list[str] | None, _option("Target", "Cut the graph at these tensors.", "NAME...")]
 Head = Annotated[str, _option("Target", "raw cuts a YOLO detector to the model zoo's layout.", "keep|raw")]
 
-Algorithm = Annotated[str, _option("RKNN", "The quantization algorithm.", "normal|mmse|kl_divergence|gdq")]
+Algorithm = Annotated[str | None, _option("RKNN", "The quantization algorithm.", "normal|mmse|kl_divergence")]
 Meta = Annotated[list[str] | None, _option("RKNN", "Add to the model's custom_string.", "K=V")]
 RknnPython = Annotated[str | None, _option("RKNN", "An interpreter that has rknn-toolkit2.", "PATH")]
 ToolkitVersion = Annotated[str | None, _option("RKNN", "The release of rknn-toolkit2 to use.", "VERSION")]
@@ -105,6 +106,7 @@ def data_options(given: dict[str, Any]) -> dict[str, Any]:
         "states": pairs("--state", given["state"], "OUT=IN"),
         "preprocessing": Preprocessing(given["preset"], mean, std, given["bgr"], given["resize"], given["tokenizer"]),
         "max_drift": given["max_drift"],
+        "trust_data": given["trust_data"],
     }
 
 

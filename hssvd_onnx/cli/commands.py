@@ -12,8 +12,7 @@ from hssvd_onnx.errors import BudgetError, UsageError
 from hssvd_onnx.files import atomic, check_outputs
 
 if TYPE_CHECKING:
-    from hssvd_onnx.exporting import ExportOptions, ExportReport
-    from hssvd_onnx.graph.io import ModelSource
+    from hssvd_onnx.exporting import ExportOptions
 
 app = typer.Typer(help=hssvd_onnx.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -57,9 +56,10 @@ def optimize(
     bgr: arg.Bgr = False,
     resize: arg.Resize = None,
     tokenizer: arg.Tokenizer = None,
+    trust_data: arg.TrustData = False,
     outputs: arg.Outputs = None,
     head: arg.Head = "keep",
-    algorithm: arg.Algorithm = "normal",
+    algorithm: arg.Algorithm = None,
     meta: arg.Meta = None,
     rknn_python: arg.RknnPython = None,
     toolkit_version: arg.ToolkitVersion = None,
@@ -69,22 +69,18 @@ def optimize(
     from hssvd_onnx.cli import summary
     from hssvd_onnx.graph.io import save_model
 
-    to_rknn = output.suffix.lower() == ".rknn"
-    given["target"] = target or ("rk3588" if to_rknn else "cpu")
-    # The cut is made once, by `optimize`.
-    export_options = _export_options(given | {"outputs": None, "head": "keep"}) if to_rknn else None
-    onnx_output = output.with_suffix(".onnx") if to_rknn else output
-    _check_files(given, list(dict.fromkeys([output, onnx_output])), ".json", ".html")
+    if output.suffix.lower() == ".rknn":
+        _deploy(given | {"target": target or "rk3588"})
+        return
+    if unused := [name for name in ("algorithm", "meta", "rknn_python", "toolkit_version") if given[name]]:
+        raise UsageError(f"--{unused[0].replace('_', '-')} applies to a .rknn output, and this one is {output.name}")
+    _check_files(given, [output], ".json", ".html")
     options = arg.optimize_options(given)
     with progress_bar() as progress:
-        optimized, result = hssvd_onnx.optimize(model, calib, progress=progress, checkpoint=onnx_output, **options)
-    save_model(optimized, onnx_output)
+        optimized, result = hssvd_onnx.optimize(model, calib, progress=progress, checkpoint=output, **options)
+    save_model(optimized, output)
     _write_reports(given, result)
-    summary.optimized(result, onnx_output)
-    if export_options:
-        exported = _export(optimized, output, calib, export_options)
-        _write_reports(given, result, export=exported)
-        summary.exported(exported, output)
+    summary.optimized(result, output)
 
 
 @app.command()
@@ -123,6 +119,7 @@ def sweep(
     bgr: arg.Bgr = False,
     resize: arg.Resize = None,
     tokenizer: arg.Tokenizer = None,
+    trust_data: arg.TrustData = False,
     outputs: arg.Outputs = None,
     head: arg.Head = "keep",
 ) -> None:
@@ -160,12 +157,15 @@ def finetune(
     bgr: arg.Bgr = False,
     resize: arg.Resize = None,
     tokenizer: arg.Tokenizer = None,
+    trust_data: arg.TrustData = False,
 ) -> None:
     """Train an optimized model to give its original's outputs. Its size and speed stay as they are."""
     given = dict(locals())
     from hssvd_onnx.cli import summary
     from hssvd_onnx.graph.io import save_model
 
+    if output.suffix.lower() == ".rknn":
+        raise UsageError("finetune writes an ONNX model: give that to `hssvd-onnx export` afterwards")
     _check_files(given, [output], ".json")
     options = arg.data_options(given) | {"skip": skip or (), "only": only or (), "seed": seed, "labels": labels}
     with progress_bar() as progress:
@@ -208,6 +208,7 @@ def verify(
     bgr: arg.Bgr = False,
     resize: arg.Resize = None,
     tokenizer: arg.Tokenizer = None,
+    trust_data: arg.TrustData = False,
 ) -> None:
     """Measure how far an optimized model's outputs are from the original's."""
     given = dict(locals())
@@ -241,9 +242,10 @@ def export(
     bgr: arg.Bgr = False,
     resize: arg.Resize = None,
     tokenizer: arg.Tokenizer = None,
+    trust_data: arg.TrustData = False,
     outputs: arg.Outputs = None,
     head: arg.Head = "keep",
-    algorithm: arg.Algorithm = "normal",
+    algorithm: arg.Algorithm = None,
     meta: arg.Meta = None,
     rknn_python: arg.RknnPython = None,
     toolkit_version: arg.ToolkitVersion = None,
@@ -252,27 +254,37 @@ def export(
     """Build an RKNN model, and check it on the simulator."""
     given = dict(locals())
     from hssvd_onnx.cli import summary
+    from hssvd_onnx.exporting import run
 
     options = _export_options(given)
     _check_files(given, [output], ".json")
-    result = _export(model, output, calib, options)
+    with progress_bar() as progress:
+        result = run(model, output, calib, options, progress, say)
     _write_reports(given, result)
     summary.exported(result, output)
 
 
-def _export(model: "ModelSource", output: Path, calib: Path | None, options: "ExportOptions") -> "ExportReport":
-    import onnxruntime
+def _deploy(given: dict[str, Any]) -> None:
+    from hssvd_onnx.cli import summary
+    from hssvd_onnx.deploying import deploy
+    from hssvd_onnx.options import Options
 
-    from hssvd_onnx import exporting
-
-    onnxruntime.set_default_logger_severity(3)  # constant folding starts sessions whose warnings we can't reach
+    model, output, how = given["model"], given["output"], _export_options(given)
+    _check_files(given, [output], ".json", ".html")
+    options = Options(**arg.optimize_options(given))
     with progress_bar() as progress:
-        return exporting.run(model, output, calib, options, progress, say)
+        result = deploy(model, output, given["calib"], options, how, progress, say)
+    _write_reports(given, result.report, export=result.export)
+    summary.optimized(result.report, result.onnx_path, judged=False)
+    summary.exported(result.export, output)
 
 
 def _export_options(given: dict[str, Any]) -> "ExportOptions":
+    import onnxruntime
+
     from hssvd_onnx.exporting import ExportOptions
 
+    onnxruntime.set_default_logger_severity(3)  # constant folding starts sessions whose warnings we can't reach
     return ExportOptions(
         **arg.data_options(given),
         **{name: given[name] for name in ("dtype", "rknn_python", "toolkit_version", "algorithm", "head")},
@@ -284,15 +296,13 @@ def _export_options(given: dict[str, Any]) -> "ExportOptions":
 
 
 def _check_files(given: dict[str, Any], written: list[Path], *formats: str) -> None:
-    from hssvd_onnx.graph.io import data_path, model_files
+    from hssvd_onnx.graph.io import model_files
 
     reports = given["report"] or []
     if wrong := [path for path in reports if path.suffix.lower() not in formats]:
         raise UsageError(f"--report writes {' or '.join(formats)} files, not {wrong[0].name}")
     models = [file for name in ("model", "teacher") if name in given for file in model_files(given[name])]
-    check_outputs(
-        [*written, *map(data_path, written), *reports], [*models, *map(given.get, ("calib", "tokenizer", "labels"))]
-    )
+    check_outputs([*written, *reports], [*models, *map(given.get, ("calib", "tokenizer", "labels"))])
 
 
 def _write_reports(given: dict[str, Any], result: Any, **parts: Any) -> None:

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hssvd_onnx import figures
-from hssvd_onnx.calibration.drift import OutputDrift
+from hssvd_onnx.calibration.drift import OutputDrift, excess, over_limit
 from hssvd_onnx.cli.terminal import printable
 from hssvd_onnx.exporting import ExportReport
 from hssvd_onnx.figures import si
@@ -21,9 +21,10 @@ from hssvd_onnx.verification import Verification
 _MOST_OUTPUTS = 6
 
 
-def optimized(report: Report, path: Path) -> None:
+def optimized(report: Report, path: Path, judged: bool = True) -> None:
+    """Unless `judged`, the drift is left to the export's summary."""
     _table(*figures.totals(report))
-    _drifts(report.outputs, report.held_out)
+    _drifts(report.outputs if judged else [], report.held_out)
     if report.training:
         _line(figures.trained(report.training))
     forms = Counter(layer.form for layer in report.layers)
@@ -34,8 +35,8 @@ def optimized(report: Report, path: Path) -> None:
         )
     if report.float16_bytes_saved:
         _line(f"float16 saved {si(report.float16_bytes_saved, 'B')}. onnxruntime's quantizer needs --weights keep.")
-    _notes(report.notes)
     _line(f"Wrote {path}")
+    _notes(report.notes)
 
 
 def inspected(result: Inspection) -> None:
@@ -84,8 +85,8 @@ def exported(report: ExportReport, path: Path) -> None:
     _line("On the CPU: " + (", ".join(f"{count} {op}" for op, count in on_cpu.most_common()) or "nothing"))
     for line in (report.device_times or "").splitlines():
         _line(line)
-    _notes(report.notes)
     _line(f"Wrote {path}. The board needs librknnrt.so {report.toolkit_version} or later.")
+    _notes(report.notes)
 
 
 def finetuned(report: FinetuneReport, path: Path) -> None:
@@ -93,6 +94,8 @@ def finetuned(report: FinetuneReport, path: Path) -> None:
     _drifts(report.outputs, report.held_out, "after: ")
     _line(figures.trained(report.training))
     _line(f"Wrote {path}")
+    if excess(report.outputs) > 1:
+        _notes([over_limit(report.outputs)])
 
 
 def swept(sweep: Sweep) -> None:

@@ -4,13 +4,14 @@ import copy
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from onnx import helper
+from onnx import ValueInfoProto, helper
 
-from hssvd_onnx.arrays import Shape
+from hssvd_onnx.arrays import Feed, Shape
 from hssvd_onnx.errors import UsageError, one_of
 from hssvd_onnx.graph.layers import Layer, find_layers
 from hssvd_onnx.graph.model import Graph
-from hssvd_onnx.graph.trace import inferred_shapes, made_up_feed, trace
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.graph.trace import inferred_shapes, made_up_feeds, trace
 
 BINS = 16
 """YOLOv8 gives each side of a box as a distribution over this many distances."""
@@ -24,17 +25,28 @@ def cut(graph: Graph, outputs: Sequence[str], head: str, input_shapes: Mapping[s
         raise UsageError("give --outputs or --head raw, not both")
     if unknown := [name for name in outputs if name not in graph.producers]:
         raise UsageError(f"--outputs names {unknown[0]!r}, which no node of the model writes")
-    graph, feed = graph.copy(), made_up_feed(graph, input_shapes)
-    graph.outputs = list(dict.fromkeys(outputs)) or _raw_head(graph, trace(graph, feed).shapes)
+    graph = graph.copy()
+    if head == "raw":
+        outputs = _raw_head(graph, trace(graph, made_up_feeds(graph, Session(graph), input_shapes, 1)[0]).shapes)
+    graph.outputs = list(dict.fromkeys(outputs))
     graph.prune()
-    seen, inferred = trace(graph, feed), inferred_shapes(graph, graph.outputs)
+    declared = {value.name: value for value in graph.shell.graph.output}
     graph.shell = copy.deepcopy(graph.shell)
     graph.shell.graph.ClearField("output")
+    graph.shell.graph.output.extend(declared.get(name, ValueInfoProto(name=name)) for name in graph.outputs)
     graph.forget_shapes(graph.outputs)
-    for name in graph.outputs:
-        kind = helper.np_dtype_to_tensor_dtype(seen.dtypes[name])
-        shape = [None if size == "?" else size for size in inferred[name] or ["?"] * len(seen.shapes[name])]
-        graph.shell.graph.output.append(helper.make_tensor_value_info(name, kind, shape))
+    return graph
+
+
+def declare_outputs(graph: Graph, feed: Feed) -> Graph:
+    """Give the outputs of a cut their types and shapes, which takes inputs that the model runs on."""
+    new = [value for value in graph.shell.graph.output if not value.HasField("type")]
+    if new:
+        seen, inferred = trace(graph, feed), inferred_shapes(graph, [value.name for value in new])
+    for value in new:
+        kind = helper.np_dtype_to_tensor_dtype(seen.dtypes[value.name])
+        shape = [None if size == "?" else size for size in inferred[value.name] or ["?"] * len(seen.shapes[value.name])]
+        value.CopyFrom(helper.make_tensor_value_info(value.name, kind, shape))
     return graph
 
 

@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import suppress
+from itertools import count, islice
 from pathlib import Path
 
 import onnx
@@ -12,7 +13,7 @@ from onnx.external_data_helper import load_external_data_for_tensor, uses_extern
 from onnx.inliner import inline_local_functions
 
 from hssvd_onnx.errors import ModelError, one_line
-from hssvd_onnx.files import atomic
+from hssvd_onnx.files import SIGNATURE_BYTES, atomic, signed
 from hssvd_onnx.graph.layers import holds_layers
 from hssvd_onnx.graph.model import Graph, without
 from hssvd_onnx.graph.node import bodies, nested
@@ -20,6 +21,7 @@ from hssvd_onnx.graph.node import bodies, nested
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 MAX_DEPTH, MAX_NODES, MAX_VALUES = 24, 500_000, 16 * 10**9
 _PROTOBUF_LIMIT = 2**31 - 2**26  # leaves room for the nodes
+_SIGNATURE_FIELD = bytes([0xFA, 0x7F, SIGNATURE_BYTES])  # protobuf's tag for the bytes of field 2047, and their length
 
 
 def load_model(source: ModelSource) -> onnx.ModelProto:
@@ -50,13 +52,13 @@ def _check_limits(model: onnx.ModelProto, label: str) -> None:
         nodes, depth = nodes + sum(len(graph.node) for graph in level), depth + 1
         level = [body for graph in level for node in graph.node for body in bodies(node)]
     values = sum(math.prod(tensor.dims) for tensor in _tensors(model))
-    for count, most, what in (
+    for number, most, what in (
         (depth, MAX_DEPTH, "levels of subgraphs"),
         (nodes, MAX_NODES, "nodes"),
         (values, MAX_VALUES, "parameters"),
     ):
-        if count > most:
-            raise ModelError(f"{label} has {count:,} {what}, and the limit is {most:,}")
+        if number > most:
+            raise ModelError(f"{label} has {number:,} {what}, and the limit is {most:,}")
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -112,16 +114,25 @@ def stored_bytes(model: onnx.ModelProto) -> int:
     return rest + field(without(model.graph, {"initializer"}).ByteSize() + weights)
 
 
-def data_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")
+def save_model(model: onnx.ModelProto, path: Path, sign: bool = False) -> None:
+    """Write a model atomically. One too large for a single file keeps its weights in `NAME.data`.
 
-
-def save_model(model: onnx.ModelProto, path: Path) -> None:
-    """Write a model atomically. One too large for a single file keeps its weights in `NAME.data`."""
+    `sign` is for a file that the user didn't name. The signature goes in a field that ONNX lacks and readers skip.
+    """
     with atomic(path) as scratch:
         if stored_bytes(model) >= _PROTOBUF_LIMIT:
-            model = _with_external_data(model, data_path(scratch))
-        scratch.write_bytes(model.SerializeToString())
+            model = _with_external_data(model, scratch.with_name(_data_name(path)))
+        content = model.SerializeToString()
+        scratch.write_bytes(signed(content + _SIGNATURE_FIELD) if sign else content)
+
+
+def _data_name(path: Path) -> str:
+    """One that is free, or that holds the weights of the model being replaced."""
+    replaced = []
+    with suppress(ModelError):
+        replaced = model_files(path)
+    names = (f"{path.name}{f'.{number}' if number > 1 else ''}.data" for number in count(1))
+    return next(name for name in names if path.with_name(name) in replaced or not os.path.lexists(path.with_name(name)))
 
 
 def _with_external_data(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:

@@ -56,6 +56,11 @@ class Graph:
         return max((entry.version for entry in self.shell.opset_import if entry.domain in ("", "ai.onnx")), default=1)
 
     @property
+    def defaults(self) -> list[onnx.ValueInfoProto]:
+        """The stored tensors that callers may feed. IR 3 lists every one as an input, and lets none be fed."""
+        return [value for value in self.shell.graph.input if value.name in self.tensors and self.shell.ir_version > 3]
+
+    @property
     def nodes(self) -> list[Node]:
         """The nodes that the outputs need, in topological order and as near to the file's as that allows."""
         needed = self.upstream(self.outputs)
@@ -195,8 +200,7 @@ class Graph:
         for name, value in self.tensors.items():
             graph.initializer.append(numpy_helper.from_array(value, name))
             graph.initializer[-1].MergeFrom(self._notes.get(name, onnx.TensorProto()))
-        # IR 3 lists every initializer as an input. From IR 4 on, one that is listed is a default that callers may feed.
-        fed = {value.name for value in self.inputs} | (set(self.tensors) if model.ir_version > 3 else set())
+        fed = {value.name for value in (*self.inputs, *self.defaults)}
         model.ir_version = max(model.ir_version, 4)
         graph.ClearField("input")
         graph.input.extend(value for value in self.shell.graph.input if value.name in fed)

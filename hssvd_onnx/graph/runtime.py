@@ -43,10 +43,15 @@ class Session:
         given: Mapping[str, onnx.ValueInfoProto] | None = None,
         optimize: bool = True,
         provider: str = "cpu",
+        as_saved: bool = False,
     ) -> None:
+        """`as_saved` keeps the weights that the file also lists as inputs open to be fed, which stops their folding."""
         self.wanted = list(dict.fromkeys(graph.outputs if wanted is None else wanted))
         model, large = extract(graph, self.wanted, given or {})
         self.inputs = [value.name for value in model.graph.input]
+        if as_saved:
+            stored = {tensor.name for tensor in model.graph.initializer}
+            model.graph.input.extend(value for value in graph.defaults if value.name in stored)
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         options.enable_cpu_mem_arena = False  # an arena grows to hold every output that the caller keeps

@@ -56,8 +56,9 @@ class ExactRewrites:
         halves = any(dtype.name == "float16" for x, dtype in scene.trace.dtypes.items() if x in scene.trace.live)
         with suppress(ModelError):
             graph.prune()
-            if relative_change(self.original, Session(graph), self.samples) <= TOLERANCE[halves]:
+            if relative_change(self.original, Session(graph, self.original.wanted), self.samples) <= TOLERANCE[halves]:
+                scene = scene.of(graph)
                 self.done.setdefault(name, []).extend(changed)
-                return scene.of(graph)
+                return scene
         self.notes.append(f"{name} was undone, because it moved the outputs by more than rounding")
         return scene

@@ -7,6 +7,7 @@ from hssvd_onnx.arrays import Feed
 from hssvd_onnx.calibration.drift import relative_change
 from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.outputs import LINEAR, SQUASHING, normalises
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.steps import before_rounding
 from hssvd_onnx.passes.scene import Selection
@@ -27,13 +28,14 @@ _WEIGHTS = {
     "GRU": (1, 2),
     "Gather": (0,),
 }
+_AFFINE = {"Add", "Sub", "Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Concat"}
 _RANGE = 2.0**-14, 65504
 """Of float16's normal numbers."""
 
 
 def halved(graph: Graph, selection: Selection, samples: list[Feed], real: bool, scales: bool = True) -> Graph | None:
     """A copy with float16 weights, or `None` if even the largest alone move the outputs on the samples too far."""
-    stepped, axes = before_rounding(graph), {}
+    stepped, axes = before_rounding(graph) | (set() if real else _reading_raw_inputs(graph)), {}
     for name, value in graph.tensors.items() if graph.opset >= 7 else ():
         is_large = value.dtype == np.float32 and value.ndim > 1 and value.size >= _LEAST_VALUES and name not in stepped
         if is_large and (axis := _channel_axis(graph, name, selection)) is not None and np.isfinite(value).all():
@@ -52,6 +54,27 @@ def halved(graph: Graph, selection: Selection, samples: list[Feed], real: bool, 
         if change < (ROUNDING if real else ROUNDING / _MARGIN):
             return result
     return None
+
+
+def _reading_raw_inputs(graph: Graph) -> set[str]:
+    """The weights of the first layers. One with a scaler folded in cancels large numbers, as only real inputs show."""
+    raw, linear, weights = {value.name for value in graph.inputs}, set[str](), set[str]()
+    for node in graph.nodes:
+        if node.op in _WEIGHTS and node.op != "Gather":
+            if node.inputs[0] in raw or node.inputs[0] in linear:
+                weights.update(
+                    node.reads[1:], *(x.reads for x in graph.upstream(filter(graph.is_constant, node.reads)))
+                )
+                linear.update(node.outputs if node.op in LINEAR else ())
+        elif raw.intersection(node.reads[:1] if node.op == "Gather" else node.reads):
+            raw.update(() if node.op in (*SQUASHING, "Tanh", "Shape") or normalises(graph, node) else node.outputs)
+        elif (
+            node.op in _AFFINE
+            and linear.intersection(node.reads)
+            and all(x in linear or graph.is_constant(x) for x in node.reads)
+        ):
+            linear.update(node.outputs)
+    return weights
 
 
 def _halve(graph: Graph, name: str, axis: int, scales: bool) -> None:

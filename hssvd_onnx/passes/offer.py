@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hssvd_onnx.arrays import Array, Count, Feed
+from hssvd_onnx.calibration.padding import Padding
 from hssvd_onnx.calibration.statistics import Statistics
 from hssvd_onnx.graph.layers import Layer
 from hssvd_onnx.graph.model import Graph
@@ -34,6 +35,7 @@ class Survey(Scene):
     statistics: Statistics
     samples: Sequence[Feed]
     settings: Settings
+    padding: Padding | None = None
 
     def weightings(self, layer: Layer) -> list[Weighting]:
         """One for each group. Without data, all errors count alike."""

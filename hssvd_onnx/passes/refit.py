@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.augment import FOLDS
 from hssvd_onnx.calibration.statistics import draw
 from hssvd_onnx.calibration.tape import Tape
+from hssvd_onnx.calibration.views import FOLDS
 from hssvd_onnx.graph.layers import Layer
 from hssvd_onnx.graph.runtime import parallel
 from hssvd_onnx.linalg.moments import by_group
@@ -51,13 +51,12 @@ class Refit:
         self._original.advance([*(layer.output for layer in layers), *filter(None, residuals)], count)
         self._compressed.advance([first.input, *filter(None, residuals)], count)
         quota = -(-_rows(first) // (count * self._share))
-        statistics = self.survey.statistics.layers
-        needs_feed = any(value.ndim == 2 for value in self.survey.trace.feed.values())
+        statistics, padding = self.survey.statistics.layers, self.survey.padding
 
         def gather(index: int) -> tuple[Array, ...]:
             original, compressed = self._original.states[index], self._compressed.states[index]
-            feed = self.samples[index] if needs_feed else {}
-            shares = [statistics[x.name].weights(index, feed, x, original[x.output].shape) for x in layers]
+            feed = self.samples[index] if padding else {}
+            shares = [statistics[x.name].weights(index, feed, x, original[x.output].shape, padding) for x in layers]
             at, weights = draw(np.mean(shares, 0), quota, np.random.default_rng([self.seed, index, place]))
             targets = []
             for layer, residual in zip(layers, residuals, strict=True):

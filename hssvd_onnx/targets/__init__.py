@@ -5,13 +5,21 @@ from hssvd_onnx.targets.base import Op, Target
 from hssvd_onnx.targets.cpu import Cpu
 from hssvd_onnx.targets.rk3588 import Rk3588
 
-__all__ = ["Cpu", "Op", "Rk3588", "Target", "choose_dtype", "choose_target"]
+DTYPES = "i8", "fp"
+__all__ = ["DTYPES", "Cpu", "Op", "Rk3588", "Target", "check_dtype", "choose_dtype", "choose_target"]
 
 
 def choose_dtype(dtype: str | None, images_with_data: bool) -> str:
     dtype = dtype or ("i8" if images_with_data else "fp")
-    one_of("--dtype", dtype, ("i8", "fp"))
+    one_of("--dtype", dtype, DTYPES)
     return dtype
+
+
+def check_dtype(dtype: str | None, target: str | Target) -> None:
+    if dtype is not None:
+        one_of("--dtype", dtype, DTYPES)
+    if dtype == "i8" and (target == "cpu" or not isinstance(target, str)):
+        raise UsageError("--dtype i8 applies to an NPU: give --target rk3588, or write a .rknn file")
 
 
 def choose_target(name: str | Target, dtype: str) -> Target:

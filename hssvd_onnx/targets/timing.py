@@ -13,24 +13,48 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from scipy.optimize import nnls
 
 from hssvd_onnx.arrays import Array, Count, Feed
+from hssvd_onnx.graph.model import Graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.targets.base import Op
 from hssvd_onnx.targets.cpu import Cpu
 
 _SHAPES, _RUNS = 8, 7
+_LEAST_ROUNDS, _LEAST_SECONDS = 5, 1e-3
 
 
-def time_sessions(sessions: Sequence[Session], feed: Feed, seconds: float = 0.4) -> list[float]:
-    """Median microseconds of each session. The runs are interleaved, so that other load falls on all alike."""
+def time_graphs(graphs: Sequence[Graph], feed: Feed, seconds: float = 0.4) -> list[float]:
+    """Microseconds for a run of each graph, as onnxruntime would run its file.
+
+    The clock counts only this thread's time, and the runs take turns, so other jobs hardly disturb the ratios.
+    """
+    sessions = [Session(graph, as_saved=True) for graph in graphs]
     rounds: list[list[float]] = []
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < 4 or time.perf_counter() < deadline:
-        rounds.append([])
-        for session in sessions:
-            start = time.perf_counter()
-            session(feed)
-            rounds[-1].append(time.perf_counter() - start)
-    return [float(value) for value in 1e6 * np.median(rounds[1:], 0)]
+    deadline = time.thread_time() + seconds
+    while len(rounds) < _LEAST_ROUNDS or time.thread_time() < deadline:
+        rounds.append([_seconds(session, feed) for session in sessions])
+    times = np.array(rounds)
+    return [float(value) for value in 1e6 * np.median(times[:, 0]) * np.median(times / times[:, :1], 0)]
+
+
+def own_share(graph: Graph, other: Graph, feed: Feed) -> float:
+    """The other graph's share of the first one's time, apart from what any call from Python costs.
+
+    That is most of a tiny model's time here, and none of it where such a model is deployed.
+    """
+    empty = graph.copy()
+    empty.outputs = [empty.emit("Shape", [value.name], "shape") for value in graph.inputs]
+    before, after, call = time_graphs([graph, other, empty], feed, seconds=1)
+    call = min(call, 0.9 * before)
+    return (after - call) / (before - call)
+
+
+def _seconds(session: Session, feed: Feed) -> float:
+    session(feed)  # brings its weights back into the cache, as in a stream of inputs
+    start, runs = time.thread_time(), 0
+    while (spent := time.thread_time() - start) < _LEAST_SECONDS:
+        session(feed)
+        runs += 1
+    return spent / max(runs, 1)
 
 
 class TimedCpu(Cpu):

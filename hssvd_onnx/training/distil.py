@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from hssvd_onnx import budgets
-from hssvd_onnx.calibration.drift import Judge, relative_change
+from hssvd_onnx.calibration.drift import relative_change
+from hssvd_onnx.calibration.judge import Judge
 from hssvd_onnx.calibration.labels import Supervision
 from hssvd_onnx.calibration.samples import Dataset
 from hssvd_onnx.errors import ModelError, one_line
@@ -38,7 +39,7 @@ def distil(
     course = Course(original, graph, student.trace, judge, data, labels)
     network = Network(graph, names, student.trace.dtypes, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     trainer = Trainer(network, course, budgets.total(budgets.macs, student.ops.values()))
-    given = Session(graph)
+    given = judge.open(graph)
     _check_faithful(trainer, given)
     checkpoint = _checkpoint(how, original, graph, data, labels)
     resumed = bool(checkpoint and checkpoint.exists())
@@ -50,7 +51,7 @@ def distil(
         if labels:
             return [loss]
         if data.stream:
-            drifts = judge.measure(session, data.held_out, data.stream)
+            drifts = judge.measure(session)
         else:
             drifts = judge.compare(parallel(lambda x: [(x.feed, x.answers, session(x.feed))], trainer.exam))
         return [loss, sum(drift.drift / drift.limit for drift in drifts)]
@@ -59,7 +60,7 @@ def distil(
     standing = trainer.train(start + how.seconds, how.seed, checkpoint, progress)
     trained = graph.copy()
     trained.tensors |= {name: v.astype(graph.tensors[name].dtype) for name, v in zip(names, standing.best, strict=True)}
-    after = scores(Session(trained))
+    after = scores(judge.open(trained))
     improved = bool(after[0] < before[0] and np.less_equal(after, before).all())
     if checkpoint:
         checkpoint.unlink(missing_ok=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from hssvd_onnx.arrays import Array, Feed, is_float
-from hssvd_onnx.calibration.drift import Judge, relative_change
-from hssvd_onnx.calibration.images import image_axis
+from hssvd_onnx.calibration.drift import relative_change
+from hssvd_onnx.calibration.judge import Judge
 from hssvd_onnx.calibration.labels import Supervision
 from hssvd_onnx.calibration.measures import Features
 from hssvd_onnx.calibration.samples import Dataset
@@ -38,9 +38,9 @@ class Course:
     ) -> None:
         self._judge, self._labels, self._fit = judge, labels, data.fit
         self.is_small = len(data.fit) < FEW
-        self._axis = image_axis(data.first) if self.is_small else None
+        self._views = data.views if self.is_small else None
         self._hint = _hint(original, student, seen, data.fit[:8]) if self.is_small else None
-        self.wanted = [*student.outputs, *([self._hint.name] if self._hint else [])]
+        self.wanted = [*judge.watched(student), *([self._hint.name] if self._hint else [])]
         self._teacher = Session(original, self.wanted)
         self._answers: dict[int, Feed] = {}
         self._buckets = _by_shape(data.fit)
@@ -66,8 +66,8 @@ class Course:
             chunks = _chunks([rng.permutation(bucket) for bucket in self._buckets], size)
             for indices in (chunks[place] for place in rng.permutation(len(chunks))):
                 feeds = [self._fit[index] for index in indices]
-                if self._axis and (not self._labels or rng.random() < 0.5):
-                    feeds = views(feeds, self._axis, rng)
+                if self._views and (not self._labels or rng.random() < 0.5):
+                    feeds = views(feeds, self._views, rng)
                     yield self._lessons(feeds, list(parallel(self._teacher, feeds)), None)
                 else:
                     labels = [self._labels.fit[index] for index in indices] if self._labels else None
@@ -83,7 +83,9 @@ class Course:
         if self._labels and lesson.labels is not None:
             gradients[self._labels.name] += self._labels.gradient(lesson.labels, outputs)
         if hint := self._hint:
-            gradients[hint.name] = hint.gradient(lesson.answers, outputs[hint.name]) * (_HINT / hint.limit)
+            gradients[hint.name] = gradients.get(hint.name, 0) + hint.gradient(lesson.answers, outputs[hint.name]) * (
+                _HINT / hint.limit
+            )
         return gradients
 
     def _remembered(self, indices: Sequence[int], feeds: Sequence[Feed]) -> list[Feed]:

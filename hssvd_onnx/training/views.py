@@ -7,14 +7,15 @@ import torch
 from torch.nn import functional
 
 from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.calibration.views import Views
 
 _LEAST_ZOOM = 0.45
 
 
-def views(feeds: Sequence[Feed], axis: int, rng: np.random.Generator) -> list[Feed]:
+def views(feeds: Sequence[Feed], picture: Views, rng: np.random.Generator) -> list[Feed]:
     """Each image zoomed, perhaps mirrored, and half the time with a part of another pasted in."""
-    (name,) = feeds[0]
-    images = [_zoomed(np.moveaxis(feed[name], axis, 1), rng) for feed in feeds]
+    name, axis = picture.name, picture.axis
+    images = [_zoomed(np.moveaxis(feed[name], axis, 1), picture.mirrors, rng) for feed in feeds]
     result = []
     for image, other in zip(images, [*images[1:], images[0]], strict=True):
         if rng.random() < 0.5:
@@ -31,7 +32,7 @@ def _box(image: Array, share: float, rng: np.random.Generator) -> tuple[slice, .
     return slice(None), slice(None), *map(slice, corner, corner + sizes)
 
 
-def _zoomed(image: Array, rng: np.random.Generator) -> Array:
-    part = image[_box(image, rng.uniform(_LEAST_ZOOM, 1.1), rng)][..., :: rng.choice([-1, 1])]
+def _zoomed(image: Array, mirrors: bool, rng: np.random.Generator) -> Array:
+    part = image[_box(image, rng.uniform(_LEAST_ZOOM, 1.1), rng)][..., :: rng.choice([-1, 1]) if mirrors else 1]
     planes = torch.from_numpy(part.astype(np.float32))
     return np.asarray(functional.interpolate(planes, image.shape[2:], mode="bicubic").numpy())

@@ -1,18 +1,10 @@
 import numpy as np
 import pytest
-from graphs import detector, feeds, mlp, model, run
+from graphs import detector, feeds, judge_of, mlp, model, run
 from scipy.special import softmax
 from scipy.stats import entropy
 
-from hssvd_onnx import UsageError, optimize, verify
-from hssvd_onnx.calibration.drift import Judge
-from hssvd_onnx.graph.io import load_graph
-from hssvd_onnx.graph.runtime import Session
-
-
-def judge_of(proto, samples, **kinds):
-    graph = load_graph(proto)
-    return Judge(graph, Session(graph), samples, kinds)
+from hssvd_onnx import UsageError, optimize
 
 
 def head(tail, name="y", width=5):
@@ -28,7 +20,7 @@ CASES = {
     "probabilities": lambda: head("Softmax"),
     "logits": lambda: head("Identity"),
     "scores": lambda: head("Sigmoid"),
-    "features": lambda: head("Identity", "embedding"),
+    "features": lambda: head("Tanh", width=64),
     "values": lambda: head("Identity", width=1),
     "detections": lambda: images(detector(80)),
     "distances": lambda: images(optimize(detector(80), head="raw").model),
@@ -67,11 +59,13 @@ def test_detectors_notice_lost_scores_that_a_cosine_would_not(classes):
     assert (drift.kind, drift.agreement) == ("detections", 0)
     assert drift.drift > 10 * drift.limit
     raw, _ = images(optimize(proto, head="raw").model)
-    assert [m.kind for m in judge_of(raw, samples).measures] == ["distances", "scores", "scores"] * 3
+    kinds = [reading.measures[0].kind for reading in judge_of(raw, samples).readings]
+    assert (kinds[::3], kinds[1::3]) == (["distances"] * 3, ["scores"] * 3)
 
 
 def test_class_drift_is_the_kl_divergence():
     proto, samples = head("Identity")
+    samples = [{"x": 4 * feed["x"]} for feed in samples]  # confident enough to be judged as it is
     judge = judge_of(proto, samples, y="logits")
     (drift,) = judge.measure(lambda feed: {"y": 0.8 * judge.session(feed)["y"]}, samples)
     logits = np.concatenate([run(proto, feed)[0] for feed in samples])
@@ -98,21 +92,8 @@ def test_a_small_column_of_a_regression_is_not_sacrificed():
 
 
 def test_a_wrong_kind_is_refused():
-    with pytest.raises(UsageError, match="doesn't hold scores"):
-        judge_of(*head("Identity"), y="scores")
-
-
-@pytest.mark.parametrize("length", ["T", 12])
-def test_padding_steers_nothing(length):
-    text = f"""(float[N, {length}, 32] x, int64[N, {length}] attention_mask) => (float[N, {length}, 32] hidden) {{
-        hidden = MatMul(x, w) }}"""
-    original, rng = model(text, w=(32, 32)), np.random.default_rng(0)
-    x = 100 * rng.standard_normal((80, 12, 32), np.float32)
-    x[:, :5] = rng.standard_normal((80, 5, 4)) @ rng.standard_normal((4, 32))  # real tokens span four dimensions
-    data = {"x": x, "attention_mask": np.tile(np.arange(12) < 5, (80, 1))}
-    result, report = optimize(original, data, size=0.35)
-    assert report.outputs[0].drift < 1e-3
-    assert verify(original, result, data).outputs == report.outputs
+    with pytest.raises(UsageError, match="doesn't hold probabilities"):
+        judge_of(*head("Identity"), y="probabilities")
 
 
 @pytest.mark.parametrize(

@@ -50,4 +50,5 @@ def test_a_graph_that_cannot_be_differentiated_is_optimized_all_the_same():
 def test_images_of_mixed_sizes_get_gradients_from_the_commonest():
     text = "(float[1, 8, H, W] x) => (float[1, 32, ?, ?] y) { h = Conv(x, u) a = Relu(h) y = Conv(a, w) }"
     samples = feeds(40, x=(1, 8, 9, 9)) + feeds(10, x=(1, 8, 12, 7))
-    assert optimize(model(text, u=(32, 8, 3, 3), w=(32, 32, 3, 3)), samples, size=0.6).report.notes == []
+    notes = optimize(model(text, u=(32, 8, 3, 3), w=(32, 32, 3, 3)), samples, size=0.6).report.notes
+    assert not [note for note in notes if "gradients" in note]

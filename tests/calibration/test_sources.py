@@ -106,12 +106,12 @@ def test_sentences_are_tokenized_and_padded_to_a_fixed_length(tmp_path):
 
 def test_the_held_out_fifth_ignores_order_and_duplicates_and_is_capped():
     def parts(numbers):
-        data = split({"x": np.array([number])} for number in numbers)
-        return [feed["x"].item() for feed in data.fit], [feed["x"].item() for feed in data.held_out]
+        data = split({"x": np.random.default_rng(number).standard_normal(32)} for number in numbers)
+        return [[feed["x"][0] for feed in part] for part in (data.fit, data.held_out)]
 
     fit, held_out = parts(range(500))
-    assert sorted(fit + held_out) == list(range(500))
+    assert len(set(fit + held_out)) == len(fit + held_out) == 500
     assert 75 < len(held_out) < 125
-    assert parts([*range(499, -1, -1), *range(100)]) == (fit, held_out)
+    assert parts([*range(499, -1, -1), *range(100)]) == [fit, held_out]
     assert set(parts(range(300))[1]) <= set(held_out)
     assert [len(part) for part in parts(range(5000))] == [MAX_FIT, MAX_HELD_OUT]

@@ -92,7 +92,7 @@ def test_columns_are_paired_only_at_a_fixed_even_width(first, second, width, pai
 
 
 def test_float16_takes_weights_and_leaves_other_constants():
-    text = "(float[32, 32] x) => (float[32, 32] y) { t = Transpose(w) p = MatMul(x, t) y = Add(p, grid) }"
+    text = "(float[32, 32] x) => (float[32, 32] y) { t = Transpose(w) a = Tanh(x) p = MatMul(a, t) y = Add(p, grid) }"
     original = model(text, w=(32, 32), grid=(32, 32))
     result = passes.store_float16(original)
     assert {tensor.name.split(".")[0]: tensor.data_type for tensor in result.graph.initializer} == {"w": 10, "grid": 1}
@@ -107,7 +107,7 @@ def test_float16_never_ruins_a_channel(scale):
         model("(float[4, 32] x) => (float[4, 32] y) { y = MatMul(x, w) }", w=weight),
         feeds(1, x=(4, 32)),
     )
-    result = optimize(original, weights="fp16").model
+    result = optimize(original, feeds(40, x=(4, 32)), flops=1, weights="fp16").model
     assert result.ByteSize() < 0.6 * original.ByteSize()
     assert inspect(result).layers[0].reason == ""
     before, after = (run(proto, feed)[0][:, 3] for proto in (original, result))

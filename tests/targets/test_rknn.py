@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import pytest
 import yaml
-from graphs import SAMPLES, assert_same, detector, feeds, model, ops
+from graphs import SAMPLES, assert_same, detector, feeds, mlp, model, ops
 
-from hssvd_onnx import BudgetError, ModelError, Preprocessing, ToolkitError, UsageError, export, optimize
+from hssvd_onnx import BudgetError, ModelError, Preprocessing, ToolkitError, UsageError, export, optimize, verify
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.trace import trace
 from hssvd_onnx.targets.rknn.board import custom_string, metadata_yaml
@@ -33,7 +33,11 @@ def test_one_command_takes_the_sample_to_an_rknn_model(cli):
     assert "librknnrt.so 2.3.2" in out
     assert sorted(path.name for path in Path().iterdir()) == ["metadata.yaml", "r.json", "small.onnx", "small.rknn"]
     report = json.loads(Path("r.json").read_text())["export"]
-    assert report["drift"] < 0.02
+    (drift,) = report["outputs"]
+    assert report["dtype"] == "i8"
+    assert json.loads(Path("r.json").read_text())["outputs"] == [drift]
+    assert verify(SAMPLES / "cnn.onnx", "small.onnx", CALIBRATION).outputs[0].drift / 2 < drift["drift"]
+    assert drift["upper"] <= drift["limit"]
     assert report["predicted_npu_cycles"] == pytest.approx(report["npu_cycles"], rel=0.05)
     assert b"rate=16000" in Path("small.rknn").read_bytes()
     (described,) = yaml.safe_load(Path("metadata.yaml").read_text())["rknn"]["inputs"]
@@ -44,19 +48,89 @@ def test_one_command_takes_the_sample_to_an_rknn_model(cli):
 @pytest.mark.parametrize("head", ["keep", "raw"])
 @pytest.mark.parametrize("classes", [1, 80])
 def test_detectors_keep_their_detections_in_int8(classes, head, tmp_path):
-    report = export(detector(classes), tmp_path / "m.rknn", feeds(20, images=(1, 3, 64, 64)), head=head)
+    # Random weights give scores that are nowhere near zero, and so might be anything.
+    kinds = {f"{name}{scale}": "scores" for name in ("scores", "score_sum") for scale in range(3) if head == "raw"}
+    samples = feeds(20, images=(1, 3, 64, 64))
+    report = export(detector(classes), tmp_path / "m.rknn", samples, head=head, output_kinds=kinds, dtype="i8")
     assert (report.dtype, len(report.outputs)) == ("i8", 9 if head == "raw" else 1)
     assert report.outputs[0].agreement > 0.9
 
 
 @toolkit
-def test_an_export_that_int8_ruins_fails_and_writes_nothing(tmp_path):
+def test_where_int8_is_over_the_limit_float16_is_built_unless_int8_was_named(tmp_path):
     text = """(float[1, 3, 8, 8] x) => (float[1, 8, 8, 8] y) {
         large = Conv(x, u) small = Conv(x, w) y = Concat<axis=1>(large, small) }"""
     proto = model(text, u=np.full((4, 3, 1, 1), 1e3), w=(4, 3, 1, 1))
     with pytest.raises(BudgetError, match="--dtype fp"):
-        export(proto, tmp_path / "m.rknn", feeds(20, x=(1, 3, 8, 8)))
+        export(proto, tmp_path / "m.rknn", feeds(20, x=(1, 3, 8, 8)), dtype="i8")
     assert not list(tmp_path.iterdir())
+    report = export(proto, tmp_path / "m.rknn", feeds(20, x=(1, 3, 8, 8)))
+    assert (report.dtype, report.outputs[0].upper < report.outputs[0].limit) == ("fp", True)
+    assert "this build is float16, because int8 moved 'y'" in report.notes[0]
+
+
+@toolkit
+def test_the_float_model_beside_a_build_replaces_neither_the_input_nor_the_users_own(cli):
+    onnx.save(mlp(), "m.onnx")
+    original = Path("m.onnx").read_bytes()
+    assert [cli("optimize", "m.onnx", "-o", "m.rknn")[0] for _ in range(2)] == [0, 0]
+    assert Path("m.onnx").read_bytes() == original
+    assert sorted(path.name for path in Path().iterdir()) == ["m.onnx", "m.optimized.onnx", "m.rknn", "metadata.yaml"]
+    Path("m.optimized.onnx").write_text("mine")
+    assert cli("optimize", "m.onnx", "-o", "m.rknn")[0] == 2
+    assert Path("m.optimized.onnx").read_text() == "mine"
+
+
+@toolkit
+def test_a_budget_past_the_limit_is_built_and_said_to_be(cli):
+    onnx.save(mlp(), "m.onnx")
+    np.save("x.npy", np.random.default_rng(0).standard_normal((60, 64), np.float32))
+    status, out, _ = cli(*"optimize m.onnx -o s.rknn --calib x.npy --size 0.13".split())
+    assert (status, out.count("over the drift limit")) == (0, 1)
+    assert out.rstrip().endswith("held-out answers changed.")
+
+
+@toolkit
+def test_a_streaming_build_is_judged_on_its_own_states(tmp_path):
+    """The state moves by less than an int8 step at a time, which no single step shows. It is shaped like an image."""
+    proto = model(
+        """(float[1, 4, 16] x, float[1, 1, 4, 16] h) => (float[1, 4, 16] y, float[1, 1, 4, 16] hn) {
+            p = MatMul(x, u) q = Add(p, b) a = Tanh(q) new = Mul(a, fast) old = Mul(h, slow) hn = Add(old, new)
+            mean = Squeeze(hn, first) y = MatMul(mean, w) }""",
+        **{"u": (16, 16), "b": np.linspace(-1, 1, 16), "w": (16, 16), "slow": 0.995, "fast": 0.005, "first": [0]},
+    )
+    data, kinds = {"x": np.random.default_rng(0).standard_normal((8, 300, 1, 4, 16), np.float32)}, {"y": "features"}
+    assert export(proto, tmp_path / "m.rknn", data, output_kinds=kinds).dtype == "fp"
+    with pytest.raises(BudgetError, match="int8 moved"):
+        export(proto, tmp_path / "m.rknn", data, output_kinds=kinds, dtype="i8")
+
+
+@toolkit
+def test_an_operator_that_no_board_runs_is_refused_by_name(tmp_path):
+    proto = model("(float[1, 4, 8] x) => (float[1, 4, 8] y) { h = MatMul(x, w) [bend] y = Atan(h) }", w=(8, 8))
+    with pytest.raises(ModelError, match="can't lower Atan, at the node 'bend'"):
+        export(proto, tmp_path / "m.rknn")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("mode", "rounding", "scale", "stays"),
+    [
+        ("asymmetric", "floor", 2.0, True),
+        ("half_pixel", "round_prefer_floor", 2.0, True),
+        ("half_pixel", "floor", 2.0, False),
+        ("align_corners", "round_prefer_ceil", 1.5, False),
+    ],
+)
+def test_a_nearest_resize_stays_only_if_a_board_picks_the_same_pixels(mode, rounding, scale, stays):
+    resize = f'Resize<mode="nearest", nearest_mode="{rounding}", coordinate_transformation_mode="{mode}">'
+    original = model(
+        f"(float[1, 2, 6, 8] x) => (float[1, 2, ?, ?] y) {{ y = {resize}(x, , by) }}", by=[1, 1, scale, scale]
+    )
+    graph, (feed,) = load_graph(original), feeds(1, x=(1, 2, 6, 8))
+    static = static_model(graph, trace(graph, feed), [])
+    assert ("Resize" in ops(static)) == stays
+    assert_same(original, static, feed, 0)
 
 
 @toolkit

@@ -4,14 +4,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graphs import SAMPLES, decaying, detector, error, feeds, mlp, model, run
+from graphs import SAMPLES, decaying, detector, error, feeds, judge_of, mlp, model, run
 from onnx import numpy_helper
 
 import hssvd_onnx
 from hssvd_onnx import DataError, ModelError, UsageError
-from hssvd_onnx.calibration.drift import Judge
-from hssvd_onnx.graph.io import load_graph
-from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.training import loop
 
 X = np.random.default_rng(1).standard_normal((600, 64), np.float32)
@@ -140,8 +137,8 @@ def test_each_kinds_gradient_is_that_of_its_loss(kind):
     if kind in ("detections", "raw"):
         proto, samples, kinds = detector(3), feeds(9, images=(1, 3, 64, 64)), {}
         proto = hssvd_onnx.optimize(proto, head="raw").model if kind == "raw" else proto
-    session = Session(graph := load_graph(proto))
-    judge, rng, feed = Judge(graph, session, samples, kinds), np.random.default_rng(0), samples[0]
+    judge, rng, feed = judge_of(proto, samples, **kinds), np.random.default_rng(0), samples[0]
+    session = judge.session
     original, new = session(feed), session({name: 0.97 * value for name, value in feed.items()})
     step = {name: 1e-2 * (new[name] - value) * rng.random(value.shape, np.float32) for name, value in original.items()}
     ends = [judge.loss(feed, original, {name: new[name] + sign * step[name] for name in new}, 3) for sign in (1, -1)]

@@ -2,11 +2,13 @@
 
 import ast
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from hssvd_onnx.errors import UsageError
+from hssvd_onnx.files import is_replaceable
 
 CUSTOM_STRING_BYTES = 1023
 _PARSED = ("names", "imgsz", "stride", "batch", "kpt_shape", "args", "channels", "end2end")
@@ -30,6 +32,21 @@ def custom_string(stored: Mapping[str, str], given: Mapping[str, str]) -> tuple[
         if key not in kept and (text := entry(key, value)) and fits(kept | {key: text}):
             kept[key] = text
     return ";".join(kept[key] for key in {**stored, **given} if key in kept), [key for key in stored if key not in kept]
+
+
+def metadata_path(output: Path) -> Path:
+    """Ultralytics reads `metadata.yaml`, but one that we didn't write for this same file is not ours to replace."""
+    heading = metadata_heading(output).encode()
+    for path in (output.with_name("metadata.yaml"), output.with_suffix(".metadata.yaml")):
+        content = path.read_bytes() if path.is_file() else heading
+        is_unsigned = path.is_file() and content.startswith(heading) and b"sha256" not in content  # as in release 0.1
+        if is_unsigned or (is_replaceable(path) and content.startswith(heading)):
+            return path
+    raise UsageError(f"the metadata would replace {path}, which hssvd-onnx didn't write: move it, or change -o")
+
+
+def metadata_heading(output: Path) -> str:
+    return f"# Written by hssvd-onnx for {output.name!a}\n"
 
 
 def metadata_yaml(metadata: Mapping[str, str], deployment: Mapping[str, Any], image_size: list[int] | None) -> str:

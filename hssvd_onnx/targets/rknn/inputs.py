@@ -1,5 +1,6 @@
 """The inputs as the board will give them: before `--mean` and `--std`, which move into the model."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,12 @@ from hssvd_onnx.errors import UsageError
 
 
 class BoardInputs:
-    def __init__(self, feed: Feed, how: Preprocessing) -> None:
+    def __init__(self, feed: Feed, images: Collection[str], how: Preprocessing) -> None:
         self._how, self._feed = how.resolved(), feed
         self._axes = {
             name: axis
             for name, value in feed.items()
-            if (axis := channel_axis(value.shape)) and value.dtype.kind == "f"
+            if name in images and (axis := channel_axis(value.shape)) and value.dtype.kind == "f"
         }
         self.channels_last = [name for name, axis in self._axes.items() if axis == 3]
         normalised = self._axes if self._how.mean or self._how.std else {}

@@ -11,8 +11,10 @@ from hssvd_onnx.arrays import Feed
 from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.heads import last_layers
 from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.outputs import SQUASHING, sources
 from hssvd_onnx.graph.runtime import describe
 from hssvd_onnx.graph.trace import Trace
+from hssvd_onnx.targets.rknn.resize import pin_nearest_resizes
 
 _OPSETS = 12, 19
 _IR_VERSION = 9
@@ -38,6 +40,7 @@ def static_model(graph: Graph, trace: Trace, channels_last: Sequence[str]) -> on
 
     graph = graph.copy()
     _expand_gelu(graph, trace)
+    pin_nearest_resizes(graph, trace)
     feed = dict(trace.feed)
     for name in channels_last:
         inner, feed[name] = graph.fresh(f"{name}_nhwc"), feed[name].transpose(0, 3, 1, 2)
@@ -90,10 +93,18 @@ def _expand_gelu(graph: Graph, trace: Trace) -> None:
         graph.emit("Mul", [op("Mul", x, op("Add", gate, 1)), np.array(0.5, dtype)], node.name, node.output)
 
 
-def decoding_tails(graph: Graph, outputs: Sequence[str]) -> list[list[str]]:
+def _is_decoded(graph: Graph, trace: Trace, name: str) -> bool:
+    """Whether an output joins probabilities to other things, as a detector's does."""
+    makers = sources(graph, name)
+    tail = graph.upstream([name], {node.output for node in makers})
+    is_joined = len(trace.shapes[name]) == 3 and any(node.op == "Concat" for node in tail)
+    return is_joined and any(node.op in SQUASHING for node in makers)
+
+
+def decoding_tails(graph: Graph, trace: Trace) -> list[list[str]]:
     """The spans, from a last layer to a decoded output, that must stay in float16.
 
     One int8 scale for both pixel coordinates and probabilities would round every score to zero.
     """
-    layers = last_layers(graph)
+    layers, outputs = last_layers(graph), [name for name in graph.outputs if _is_decoded(graph, trace, name)]
     return [[layer.output, name] for name in outputs for layer in layers if layer.nodes[0] in graph.upstream([name])]

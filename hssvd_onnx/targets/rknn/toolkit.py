@@ -7,7 +7,9 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.errors import ToolkitError
+from hssvd_onnx.errors import ModelError, ToolkitError
 
 _ROW = re.compile(r"\]\s+\d+\s+(\w+)\s+(\w+)\s+(NPU|CPU|GPU)\s.*?\s(\d+)/(\d+)/(\d+)\s+\d+\s*(.*)")
+_UNLOWERED = re.compile(r"No lowering found for: (.*?), node type = (\w+)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -32,37 +35,94 @@ class CompiledLayer:
     cycles: int
 
 
-def save_inputs(folder: Path, stem: str, samples: Sequence[Sequence[Array]]) -> list[list[str]]:
-    names = [[f"{stem}{row}_{column}.npy" for column in range(len(arrays))] for row, arrays in enumerate(samples)]
+def save_inputs(folder: Path, samples: Sequence[Sequence[Array]]) -> list[list[str]]:
+    names = [[f"fit{row}_{column}.npy" for column in range(len(arrays))] for row, arrays in enumerate(samples)]
     for files, arrays in zip(names, samples, strict=True):
         for file, array in zip(files, arrays, strict=True):
             np.save(folder / file, array)
     return names
 
 
-def run_job(python: str, folder: Path, job: dict[str, Any]) -> list[CompiledLayer]:
-    (folder / "job.json").write_text(json.dumps(job), "utf-8")
-    worker, log = shutil.copy(Path(__file__).with_name("worker.py"), folder), folder / "toolkit.log"
-    # Our packages must not shadow the toolkit's, and its temporary files should go when the folder does.
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"TMPDIR": str(folder)}
-    with log.open("w") as output:
-        status = subprocess.run(
-            [python, "-u", worker],
-            cwd=folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            check=False,
-        ).returncode
-    text = _COLOUR.sub("", log.read_text("utf-8", "replace"))
-    if status:
+class Toolkit:
+    """The toolkit's process. Entering builds the job in `folder`, and the simulator then runs until the exit."""
+
+    def __init__(self, python: str, folder: Path, job: Mapping[str, Any]) -> None:
+        self._python, self._folder, self._job = python, folder, job
+        self._turn, self._cleanup = threading.Lock(), ExitStack()
+        self.layers: list[CompiledLayer] = []
+
+    def __enter__(self) -> "Toolkit":
+        with ExitStack() as stack:
+            answers, theirs = os.pipe()
+            self._answers = stack.enter_context(os.fdopen(answers, "rb", 0))
+            with os.fdopen(theirs, "wb"):
+                self._process = stack.enter_context(self._start(theirs))
+            stack.callback(self._process.kill)
+            self._wait()
+            check_lowered(log := self._log())
+            self.layers, self._cleanup = read_table(log), stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def simulate(self, inputs: Sequence[Array]) -> list[Array]:
+        with self._turn:
+            np.savez(self._folder / "inputs.npz", *inputs)
+            self._ask({})
+            with np.load(self._folder / "outputs.npz") as outputs:
+                return list(outputs.values())
+
+    def time_on(self, device: str) -> str:
+        """The toolkit's table of each layer's time on an attached board."""
+        self._ask({"device": device})
+        return (self._folder / "device.txt").read_text("utf-8")
+
+    def _start(self, answers: int) -> "subprocess.Popen[bytes]":
+        (self._folder / "job.json").write_text(json.dumps({**self._job, "answers": answers}), "utf-8")
+        worker = shutil.copy(Path(__file__).with_name("worker.py"), self._folder)
+        # Our packages must not shadow the toolkit's, and its temporary files should go when the folder does.
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        with (self._folder / "toolkit.log").open("w") as log:
+            return subprocess.Popen(
+                [self._python, "-u", worker],
+                bufsize=0,
+                cwd=self._folder,
+                env=environment | {"TMPDIR": str(self._folder)},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[answers],
+            )
+
+    def _ask(self, request: Mapping[str, str]) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # it has ended, as the wait will say
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+        self._wait()
+
+    def _wait(self) -> None:
+        if self._answers.read(1):
+            return
+        status, text = self._process.wait(), self._log()
+        check_lowered(text)
         with tempfile.NamedTemporaryFile(
             "w", encoding="utf-8", prefix="hssvd-rknn-", suffix=".log", delete=False
         ) as kept:
             kept.write(text)
         raise ToolkitError(f"rknn-toolkit2 {_cause(status, text)} (full log: {kept.name})")
-    return read_table(text)
+
+    def _log(self) -> str:
+        return _COLOUR.sub("", (self._folder / "toolkit.log").read_text("utf-8", "replace"))
+
+
+def check_lowered(log: str) -> None:
+    """The compiler goes on past an operator that it can't lower, and the simulator runs it, but a board aborts."""
+    if found := _UNLOWERED.search(log):
+        raise ModelError(
+            f"the RKNN compiler can't lower {found[2]}, at the node {found[1]!r}, so no board would run it: "
+            "cut before it with --outputs"
+        )
 
 
 def read_table(log: str) -> list[CompiledLayer]:

@@ -1,6 +1,13 @@
-"""What the toolkit's interpreter runs, in a scratch folder that holds `job.json`. It imports nothing of ours."""
+"""What the toolkit's interpreter runs, in a scratch folder that holds `job.json`. It imports nothing of ours.
 
+It builds the model, and then takes a request from each line of its input. It answers with a byte on the descriptor
+that the job names, since the toolkit prints to the others.
+"""
+
+import ctypes
 import json
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +17,11 @@ import numpy as np
 def check(status: int, step: str) -> None:
     if status != 0:
         raise SystemExit(f"{step} failed")
+
+
+def answer(job: dict[str, Any]) -> None:
+    ctypes.CDLL(None).fflush(None)  # the compiler's own warnings would wait in C's buffer until the exit
+    os.write(job["answers"], b".")
 
 
 def build(job: dict[str, Any]) -> Any:
@@ -33,14 +45,16 @@ def main() -> None:
     rknn = build(job)
     check(rknn.export_rknn("model.rknn"), "export_rknn")
     check(rknn.init_runtime(), "starting the simulator")
-    for index, files in enumerate(job["checks"]):
-        inputs = [np.load(file) for file in files]
-        np.savez(f"outputs{index}.npz", *rknn.inference(inputs, data_format=["nchw"] * len(inputs)))
-    if job["device"]:
-        check(
-            rknn.init_runtime(job["config"]["target_platform"], job["device"], perf_debug=True), "reaching the device"
-        )
-        Path("device.txt").write_text(str(rknn.eval_perf(is_print=False)), "utf-8")
+    answer(job)
+    for request in map(json.loads, sys.stdin):
+        if device := request.get("device"):
+            check(rknn.init_runtime(job["config"]["target_platform"], device, perf_debug=True), "reaching the device")
+            Path("device.txt").write_text(str(rknn.eval_perf(is_print=False)), "utf-8")
+        else:
+            with np.load("inputs.npz") as archive:
+                inputs = list(archive.values())
+            np.savez("outputs.npz", *rknn.inference(inputs, data_format=["nchw"] * len(inputs)))
+        answer(job)
     rknn.release()
 
 
