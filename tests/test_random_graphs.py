@@ -1,6 +1,8 @@
 """Seeded random models, with the habits of real exporters mixed in."""
 
 import os
+from collections import Counter
+from functools import wraps
 
 import numpy as np
 import onnx
@@ -9,14 +11,25 @@ from graphs import decaying, run
 from onnx import TensorProto, helper, numpy_helper
 
 import hssvd_onnx
-from hssvd_onnx import BudgetError
+from hssvd_onnx import BudgetError, job
 
 SEEDS = range(int(os.environ.get("HSSVD_TEST_GRAPHS", 40)))
+EXACT = (
+    "fold_batch_normalization",
+    "remove_dead_channels",
+    "split_low_rank",
+    "hoist_token_selection",
+    "rearrange_thin_convolutions",
+    "pair_columns",
+)
+MOST_CHANGE = {"auto": 0.15, "svd": 0.9, "htt": 0.9}
+"""A model that outputs zeros changes by 1. Plain SVD sees no data, and a tensor train suits few random weights."""
 
 
 class Builder:
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
+    def __init__(self, seed, redundant=False):
+        """A `redundant` model has dead channels, weights of low rank and unused tokens for exact rewrites to find."""
+        self.rng, self.redundant = np.random.default_rng(seed), redundant
         self.opset = int(self.pick(9, 10, 11, 12, 13, 17, 18, 21, 23))
         self.dtype = self.pick(np.float32, np.float32, np.float32, np.float16)
         self.kind = helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
@@ -49,7 +62,14 @@ class Builder:
         return name
 
     def weight(self, rows, columns):
-        return 2 * decaying(self.rng, rows, columns, 0.8)
+        weight = 2 * decaying(self.rng, rows, columns, 0.8)
+        if self.redundant and (flaw := self.pick("", "rank", "rows", "columns")) == "rank":
+            return (
+                self.rng.standard_normal((rows, 2)) @ self.rng.standard_normal((2, columns)) / max(rows, columns) ** 0.5
+            )
+        if self.redundant and flaw:
+            (weight if flaw == "rows" else weight.T)[::2] = 0
+        return weight
 
     def vector(self, *shape):
         return 0.1 * self.rng.standard_normal(shape)
@@ -106,7 +126,13 @@ class Builder:
     def model(self):
         start, rank = self.pick("conv", "conv", "nhwc", "ids", "flat", "cell"), self.pick(1, 2, 2, 3)
         flat = start not in ("ids", "cell")
-        if start == "conv":
+        if self.redundant and self.rng.random() < 0.4:  # a large picture, whose thin layers suit an NPU badly
+            start, flat, rank, self.width = "conv", True, 2, 16
+            x = self.input("x", self.kind, self.batch, 3, 192, 192)
+            stem = self.weight(16, 3 * 36).reshape(16, 3, 6, 6)
+            x = self.op("Relu", self.op("Conv", x, stem, strides=[2, 2], pads=[2] * 4))
+            x = self.op("Conv", x, self.weight(16, 16 * 9).reshape(16, 16, 3, 3), strides=[2, 2], pads=[1] * 4)
+        elif start == "conv":
             x = self.input("x", self.kind, self.batch, self.width, *[9 - 2 * rank] * rank)
         elif start == "nhwc":
             x, rank = (
@@ -129,6 +155,8 @@ class Builder:
             x = self.op("Mul", x, self.input("gain", self.kind))
         x = self.branch(x) if self.rng.random() < 0.2 else x
         x = self.linear(self.blocks(x, lambda x, n, _: self.linear(x, n, flat), 3 - flat), 20, flat)
+        if self.redundant and not flat:
+            x, flat = self.op("Gather", x, np.array(0), axis=1), True
         self.outputs.append(helper.make_tensor_value_info(x, self.kind, [None] * (3 - flat)))
         if self.rng.random() < 0.15:
             weight = next(t for t in self.tensors if len(t.dims) > 1)
@@ -151,7 +179,7 @@ class Builder:
 
 
 def change(original, result, feeds):
-    """The last output's error as a share of its size, once the interface is known to be the same."""
+    """The worst output's error as a share of its size, once the interface is known to be the same."""
     onnx.checker.check_model(result, full_check=True)
     assert [x.name for x in result.graph.input] == list(feeds[0])
     assert [x.name for x in result.graph.output] == [x.name for x in original.graph.output]
@@ -164,13 +192,39 @@ def change(original, result, feeds):
     return np.sqrt(np.divide(*sums.sum(0).T).max())
 
 
+def exactly_rewritten(seed):
+    """The names of the rewrites that were made. The guard undoes a broken one, so none may have been undone."""
+    builder = Builder(seed, redundant=True)
+    original, target = builder.model(), builder.pick("cpu", "rk3588")
+    result, report = hssvd_onnx.optimize(original, weights="fp16", target=target)
+    assert not [note for note in report.notes if "undone" in note]
+    assert change(original, result, [builder.feed() for _ in range(4)]) < 0.01
+    return report.exact.keys()
+
+
+def test_every_exact_rewrite_holds_on_random_models():
+    made = Counter(name for seed in SEEDS for name in exactly_rewritten(seed))
+    assert min(made[name] for name in EXACT) >= 2, made
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_a_broken_exact_rewrite_fails_the_random_models(name, monkeypatch):
+    @wraps(real := getattr(job, name))
+    def broken(scene):
+        if changed := real(scene):
+            scene.graph.remove(scene.graph.nodes[-1])
+        return changed
+
+    monkeypatch.setattr(job, name, broken)
+    with pytest.raises(AssertionError, match="undone"):
+        test_every_exact_rewrite_holds_on_random_models()
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_model_is_optimized_and_then_optimized_again(seed):
     builder = Builder(seed)
     original = builder.model()
     data, fresh = ([builder.feed() for _ in range(count)] for count in (80, 4))
-    target = builder.pick("cpu", "cpu", "rk3588")
-    assert change(original, hssvd_onnx.optimize(original, weights="fp16", target=target).model, fresh) < 0.01
     method = builder.pick("auto", "auto", "auto", "auto", "hssvd", "tucker", "htt", "kcpstack", "svd")
     result = original
     for budget in ("size", builder.pick("flops", "size")):
@@ -183,4 +237,5 @@ def test_a_random_model_is_optimized_and_then_optimized_again(seed):
             break
         before, after = (x.macs if budget == "flops" else x.parameters for x in (report.before, report.after))
         assert after <= 0.9 * before
-        assert change(original, result, fresh) < (0.5 if method == "auto" else 1.5)
+        assert not [note for note in report.notes if "undone" in note]
+        assert change(original, result, fresh) < MOST_CHANGE.get(method, 0.3)
