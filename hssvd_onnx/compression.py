@@ -28,8 +28,9 @@ from hssvd_onnx.targets.timing import TimedCpu, time_graphs
 _PROBE_MACS, _PROBE_NODES = 3e10, 1e5
 """Each probe runs on as many samples as both of these buy, within the bounds below."""
 _PROBE_SAMPLES = 16, 96
-_CORRECTIONS = 6
-_TIMING_NOISE = 1.02
+_CORRECTIONS, _REBUILDS = 6, 3
+_AIM = 0.985
+"""A timed budget is aimed at a little short, for the noise in the next timing."""
 _CLOSE_ENOUGH = 0.75
 """A search for the drift limit ends at a model that uses this much of it."""
 
@@ -100,13 +101,18 @@ class Compressor:
                 wasteful = timed and result < 0.96 * share and needed > 0
                 if not wasteful and (result <= share or plan.saved < needed):
                     break
-                needed = plan.saved + (result - share * (0.985 if timed else 1)) * whole + 1
-            for plan in sorted((plan for plan, result in tried.items() if result <= share), key=lambda x: x.drift):
+                needed = plan.saved + (result - share * (_AIM if timed else 1)) * whole + 1
+            if not (fitting := [plan for plan, result in tried.items() if result <= share]):
+                continue
+            plan = min(fitting, key=lambda plan: plan.drift)
+            for _ in range(_REBUILDS):
                 graph = self.build(plan)
                 if timed:  # a refit may add biases, and a plan may have been timed luckily
                     tried[plan] = timed_share(original, graph)
-                if tried[plan] <= share * (_TIMING_NOISE if timed else 1):
+                if tried[plan] <= share:
                     return Outcome(graph, plan, allocator, budget, self._target(budget))
+                plan = allocator.saving(plan.saved + (tried[plan] - _AIM * share) * whole + 1)
+            tried = {plan: result for plan, result in tried.items() if result > share}
         slower = " without making a layer slower" if budget == "flops" and not self._method.published else ""
         if all(isinstance(curve, Whole) for curve in self.curves):
             slower = ", since no layer can be changed (`hssvd-onnx inspect` says why)"

@@ -37,6 +37,13 @@ def verify(
     reference, other = load_reference(original, calibration, how := Inputs(**options)), load_graph(optimized)
     check_interfaces(reference.graph, other)
     if judge := reference.judge:
+        if (unseen := [name for name in judge.thin if judge.thin[name]]) and judge.watched(
+            other
+        ) != judge.session.wanted:
+            raise DataError(
+                f"too few held-out samples show the rare events in {unseen[0]!r}, and the other model lacks the "
+                "tensor that comes before them: give more samples of those events"
+            )
         drifts = judge.measure(judge.open(other))
         return Verification(excess(drifts) <= 1, len(judge.data.held_out), drifts, None)
     feeds = made_up_feeds(reference.graph, reference.session, how.input_shapes, _MADE_UP)

@@ -9,7 +9,7 @@ from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.calibration.bounds import ratio_bound
 from hssvd_onnx.calibration.measures import NET_PRIOR, TINY, Measure, as_rows, from_rows, means, net_changes
 
-_DECIDED = np.log([16, 1000]), [0.85, 0.55]
+_DECIDED = np.log([16, 1000]), [0.9, 0.55]
 """For so many classes, how far the usual winner must be from an even share towards certainty for KL to reflect it."""
 _LARGEST_SHARPENED, _MOST_TRACKED = 4096, 256
 

@@ -200,7 +200,7 @@ class Margins(Measure):
 
     def __init__(self, name: str, examples: Sequence[Array], axis: int | None, competing: bool) -> None:
         super().__init__(name)
-        self._axis, self._competing = axis, competing
+        self._axis, self._competing = axis, competing and axis is not None and examples[0].shape[axis] > 1
         odds = [self._odds(rows, rows) for example in examples if len(rows := as_rows(example, axis))]
         self._signs = np.where(np.median([np.median(x, 0) for x in odds], 0) > 0, -1, 1)
         peaks = np.array([(x * self._signs).max(0) for x in odds])

@@ -1,12 +1,13 @@
 """Refusing pictures that can't be what the model was trained on. A model cut down on those fails on the right ones."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import entr, softmax
 
 from hssvd_onnx.arrays import Feed, is_float
-from hssvd_onnx.calibration.classes import Classes
+from hssvd_onnx.calibration.classes import Classes, spread_out
 from hssvd_onnx.calibration.drift import as_tensors
 from hssvd_onnx.calibration.events import FIRES, Events
 from hssvd_onnx.calibration.images import Preprocessing
@@ -14,122 +15,140 @@ from hssvd_onnx.calibration.judge import Judge
 from hssvd_onnx.calibration.views import picture_axis
 from hssvd_onnx.errors import DataError
 from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.outputs import LINEAR
 from hssvd_onnx.graph.runtime import Session, parallel
 
-INSIST = "if the data is right, give --trust-data"
+_INSIST = "if the data is right, give --trust-data"
 _SAMPLES = 32
+_UNIT = "from 0 to 1"
 _USUAL = {
-    "from 0 to 1": ((0,), (255,)),
+    _UNIT: ((0,), (255,)),
     "from -1 to 1": ((127.5,), (127.5,)),
     "with ImageNet's mean and deviation": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
     "from 0 to 255": ((0,), (1,)),
     "less their mean": ((123.675, 116.28, 103.53), (1,)),
 }
 _CLEARLY = 1.3
-_ABSURD = 60
-"""No trained model has logits that usually lie this far apart, or activations that are usually this large."""
+_ABSURD_MARGIN, _ABSURD_ACTIVITY = 60, 30
+"""The usual gap between the two best logits, and the usual size of activations, that trained models stay under."""
 
 
 def check_pictures(graph: Graph, judge: Judge, how: Preprocessing) -> None:
     samples = list(judge.data.fit[:_SAMPLES])
     for name in samples[0] if not judge.data.stream else ():
-        if (axis := picture_axis([feed[name] for feed in samples[:12]])) is not None:
-            pictures = _Pictures(samples, name, axis)
-            _check_range(pictures, how.resolved())
-            _check_answers(graph, judge, pictures)
+        if (axis := picture_axis([feed[name] for feed in samples[:12]])) is None:
+            continue
+        pictures = _Pictures(judge, samples, name, axis)
+        _check_range(pictures, how.resolved(), "images" in judge.data.read_from)
+        if better := _better_normalisation(graph, judge, pictures):
+            mean, std = (",".join(f"{x:g}" for x in part[: len(pictures.low)]) for part in _USUAL[better])
+            raise DataError(
+                f"{pictures}, but the model makes far more sense of pixels {better} (--mean {mean} --std {std}), "
+                f"so they are probably normalised wrongly; {_INSIST}"
+            )
 
 
 class _Pictures:
-    def __init__(self, samples: Sequence[Feed], name: str, axis: int) -> None:
-        self.samples, self.name, self._axis = samples, name, axis
-        planes = [np.moveaxis(feed[name], axis, -1).astype(np.float32) for feed in samples]
-        self.low, self.high = (
-            np.min([x.min((0, 1, 2)) for x in planes], 0),
-            np.max([x.max((0, 1, 2)) for x in planes], 0),
-        )
+    def __init__(self, judge: Judge, samples: Sequence[Feed], name: str, axis: int) -> None:
+        self._judge, self._samples, self._name, self._axis = judge, samples, name, axis
+        pixels = [np.moveaxis(feed[name], axis, -1).reshape(-1, feed[name].shape[axis]) for feed in samples]
+        self.low = np.min([x.min(0) for x in pixels], 0).astype(np.float32)
+        self.high = np.max([x.max(0) for x in pixels], 0).astype(np.float32)
+        self.span = float((self.high - self.low).max())
+        self.has_levels = len(np.unique(np.concatenate([spread_out(x[:, 0], 1024) for x in pixels]))) <= 4096
 
     def __str__(self) -> str:
-        return f"the samples of {self.name!r} run from {self.low.min():.3g} to {self.high.max():.3g}"
+        return f"the samples of {self._name!r} run from {self.low.min():.3g} to {self.high.max():.3g}"
 
-    def normalised(self, mean: Sequence[float], std: Sequence[float]) -> list[Feed]:
-        """As they would be under another normalisation, if between them they reach from black to white."""
-        centre, scale = (np.array(x if len(x) == len(self.low) else np.mean(x)) for x in (mean, std))
-        feeds = []
-        for feed in self.samples:
-            pixels = (
-                255
-                * (np.moveaxis(feed[self.name], self._axis, -1) - self.low)
-                / np.maximum(self.high - self.low, 1e-30)
-            )
-            value = np.moveaxis((pixels - centre) / scale, -1, self._axis)
-            feeds.append(feed | {self.name: np.ascontiguousarray(value, feed[self.name].dtype)})
+    def feeds(self, way: str = "") -> Sequence[Feed]:
+        """As they are, or as they would be under a usual normalisation if between them they go from black to white."""
+        if not way:
+            return self._samples
+        mean, std = (np.array(x if len(x) == len(self.low) else np.mean(x)) for x in _USUAL[way])
+        gain, feeds = 255 / np.maximum(self.high - self.low, 1e-30), []
+        for feed in self._samples:
+            value = ((np.moveaxis(feed[self._name], self._axis, -1) - self.low) * gain - mean) / std
+            feeds.append(feed | {self._name: np.moveaxis(value, -1, self._axis).astype(feed[self._name].dtype, "C")})
         return feeds
 
+    def outputs(self, way: str = "") -> list[Feed]:
+        return list(map(as_tensors, parallel(self._judge.session, self.feeds(way))))
 
-def _check_range(pictures: _Pictures, how: Preprocessing) -> None:
+
+def _check_range(pictures: _Pictures, how: Preprocessing, from_files: bool) -> None:
     if how.mean and how.std and {len(how.mean), len(how.std)} <= {1, len(pictures.low)}:
         mean, std = how.statistics(len(pictures.low))
         low, high = (pictures.low * std + mean).min(), (pictures.high * std + mean).max()
         if low < -255 or high > 2 * 255:
             raise DataError(
                 f"{pictures}, which under --mean and --std are pixels from {low:.0f} to {high:.0f}: "
-                f"arrays must be the model's inputs, already normalised; {INSIST}"
+                f"arrays must be the model's inputs, already normalised; {_INSIST}"
             )
-    if (pictures.high - pictures.low).max() <= 0.26 and pictures.high.max() < 0.5:
+    if pictures.span < 0.3 and pictures.high.max() < 0.3 and (from_files or pictures.has_levels):
         raise DataError(
             f"{pictures}, so all are nearly black: they may be 12-bit pixels in 16-bit files, "
-            f"which need a --std 16 times smaller, or be scaled twice; {INSIST}"
+            f"which need a --std 16 times smaller, or be scaled twice; {_INSIST}"
         )
 
 
-def _check_answers(graph: Graph, judge: Judge, pictures: _Pictures) -> None:
-    """Confidence often rises under a wrong normalisation. How much the answers differ between samples doesn't."""
-    measure = judge.readings[0].measures[0]
-
-    def answers(feeds: Sequence[Feed]) -> list[Feed]:
-        return [as_tensors(outputs) for outputs in parallel(judge.session, feeds)]
-
-    better = ""
+def _better_normalisation(graph: Graph, judge: Judge, pictures: _Pictures) -> str:
+    reading = judge.readings[0]
+    measure, is_dense = reading.measures[0], reading.traits.positions > 1
     if isinstance(measure, Classes):
-        information, is_sane, most = _information(measure, answers(pictures.samples))
-        if is_sane and _CLEARLY * information > most:
-            return
-        others = {way: _information(measure, answers(pictures.normalised(*_USUAL[way]))) for way in _USUAL}
-        better = max(others, key=lambda way: others[way][0] * others[way][1])
-        needed = max(_CLEARLY * information, most / 2) if is_sane else information / 2
-        better = better if others[better][1] and others[better][0] > needed else ""
-    elif pictures.low.min() >= 0 and pictures.high.max() > 16 and _activity(graph, pictures.samples[0]) > _ABSURD / 2:
-        better = "from 0 to 1" if _activity(graph, pictures.normalised(*_USUAL["from 0 to 1"])[0]) < 10 else ""
-    elif isinstance(measure, Events) and measure.name in judge.thin and judge.readings[0].traits.positions > 1:
-        shares = {way: _firing(measure, answers(pictures.normalised(*_USUAL[way]))) for way in _USUAL}
-        better = max(shares, key=shares.__getitem__)
-        better = better if shares[better] > 0.5 and not _firing(measure, answers(pictures.samples)) else ""
-    if better:
-        mean, std = (",".join(f"{x:g}" for x in part[: len(pictures.low)]) for part in _USUAL[better])
-        raise DataError(
-            f"{pictures}, but the model makes far more sense of pixels {better} (--mean {mean} --std {std}), "
-            f"so they are probably normalised wrongly; {INSIST}"
-        )
+        return _by_answers(measure, pictures, is_dense)
+    if pictures.low.min() >= 0 and pictures.span > 16:  # raw pixels, which some models do want
+        given, scaled = (_activity(graph, pictures.feeds(way)[0]) for way in ("", _UNIT))
+        return _UNIT if given > _ABSURD_ACTIVITY > 3 * scaled else ""
+    if isinstance(measure, Events) and is_dense and judge.thin and not _firing(measure, pictures.outputs()):
+        shares = {way: _firing(measure, pictures.outputs(way)) for way in _USUAL}
+        return next((way for way in sorted(shares, key=shares.__getitem__, reverse=True) if shares[way] > 0.5), "")
+    return ""
 
 
-def _information(measure: Classes, outputs: Sequence[Feed]) -> tuple[float, bool, float]:
-    """The entropy of the mean prediction less the mean entropy, whether the logits are sane, and the most it can be."""
-    logits = np.concatenate([measure.logits(x[measure.name])[:: -(-x[measure.name].size // 2**18)] for x in outputs])
+class _Answers(NamedTuple):
+    """Confidence often rises under a wrong normalisation. How much the answers differ between samples doesn't."""
+
+    information: float
+    """The entropy of the mean prediction less the mean entropy, as a share of the most that it can be."""
+    variety: float
+    """The entropy of the winning classes, likewise. More contrast alone raises the information, and not this."""
+    is_sane: bool
+
+
+def _by_answers(measure: Classes, pictures: _Pictures, is_dense: bool) -> str:
+    given = _answers(measure, pictures.outputs())
+    if not given.is_sane and pictures.span > 16:
+        least = _Answers(given.information / 2, given.variety / 2, True)
+    elif _CLEARLY * given.variety < 1 and (given.variety < 0.005 or not is_dense):  # a background is always commonest
+        least = _Answers(max(_CLEARLY * given.information, 0.5), _CLEARLY * given.variety, True)
+    else:
+        return ""
+    others = {way: _answers(measure, pictures.outputs(way)) for way in _USUAL}
+    return max(
+        (way for way in others if np.greater_equal(others[way], least).all()), key=others.__getitem__, default=""
+    )
+
+
+def _answers(measure: Classes, outputs: Sequence[Feed]) -> _Answers:
+    logits = np.concatenate([spread_out(measure.logits(x[measure.name]), 4096) for x in outputs])
     if not np.isfinite(logits).all():
-        return 0, False, 0
-    p = softmax(logits.astype(np.float64), 1)
-    margin = np.median(np.diff(np.sort(logits, 1)[:, -2:]))
-    return float(entr(p.mean(0)).sum() - entr(p).sum(1).mean()), bool(margin < _ABSURD), float(np.log(min(p.shape)))
+        return _Answers(0, 0, False)
+    p, most = softmax(logits.astype(np.float64), 1), np.log(max(min(logits.shape), 2))
+    return _Answers(
+        information=float((entr(p.mean(0)).sum() - entr(p).sum(1).mean()) / most),
+        variety=float(entr(np.bincount(p.argmax(1)) / len(p)).sum() / most),
+        is_sane=bool(np.median(np.diff(np.sort(logits, 1)[:, -2:])) < _ABSURD_MARGIN),
+    )
 
 
 def _firing(measure: Events, outputs: Sequence[Feed]) -> float:
     """The share of the samples in which something is found, but not with the certainty of a saturated model."""
-    peaks = np.array([measure.peaks(x)[measure.watched].max() for x in outputs])
+    peaks = np.array([measure.peaks(x)[measure.watched].max(initial=0) for x in outputs])
     return float(np.mean((peaks > FIRES) & (peaks < 1 - 1e-6)))
 
 
 def _activity(graph: Graph, feed: Feed) -> float:
-    """The usual size of what the model's layers read."""
-    names = [node.inputs[0] for node in graph.nodes if node.op in ("Conv", "ConvTranspose", "Gemm", "MatMul")][1:]
+    """The usual size of what the model's layers read, after the first."""
+    names = [node.inputs[0] for node in graph.nodes if node.op in LINEAR][1:]
     values = Session(graph, names)(feed).values() if names else ()
     return float(np.median([np.sqrt(np.square(x, dtype=np.float64).mean()) for x in values if is_float(x)] or [0]))

@@ -18,7 +18,7 @@ _ROWS, _VALUES = 4096, 2**22
 
 
 class Traits:
-    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], name: str, examples: Sequence[Feed]) -> None:
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], examples: Sequence[Feed], name: str) -> None:
         self.name = name
         self.values = [example[name] for example in examples if example[name].size] or [np.zeros(1, np.float32)]
         self.sources = sources(graph, name)
@@ -105,7 +105,7 @@ class Traits:
         if not self.is_linear or self.width < 2:
             return False
         is_picture = self.is_map and self._shared > 0.75 * self.width
-        is_tame = self.rows.std(0).max() < 30 and self._winners > 1 and not is_picture
+        is_tame = self.rows.std(0).max() < 12 and self._winners > 1 and not is_picture
         return self.leans_to_classes or (is_tame and (self.positions == 1 or self._confidence > 0.5))
 
     @cached_property

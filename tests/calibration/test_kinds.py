@@ -1,12 +1,14 @@
 """Each case damages what a mean, or a lenient kind, would overlook. The gate must notice, and pass what is harmless."""
 
+import os
+
 import numpy as np
 import pytest
 from graphs import feeds, model
 from scipy.ndimage import gaussian_filter
 from scipy.special import expit, logit, softmax
 
-from hssvd_onnx import optimize, verify
+from hssvd_onnx import DataError, optimize, verify
 from hssvd_onnx.calibration.drift import excess
 from hssvd_onnx.options import Inputs
 from hssvd_onnx.reference import load_reference
@@ -219,3 +221,52 @@ def test_a_class_that_wins_by_a_hair_is_not_lost():
     x[:, :, :4] = np.reshape([0, 1, 1.02], (3, 1, 1))
     judge = judged("y = Softmax<axis=1>(h)", "float[?,?,?,?] y", x + 0.005 * RNG.standard_normal(x.shape))
     assert_guards(judge, lambda x: x - np.reshape([0, 0, 0.04], (3, 1, 1)), 1e-4)
+
+
+TAILS = ["Identity", "Relu", "Sigmoid", "Softmax", "Softmax<axis=1>", "LogSoftmax", "Tanh", "Softplus", "Sign", "Round"]
+ENDS = [
+    *("y = Identity(t)", "y = Transpose(t)", "y = Flatten(t)", "y = Reshape(t, flat)", "y = Concat<axis=1>(h, t)"),
+    *("y = ReduceMean<keepdims=0>(t)", "y = ReduceMax<axes=[1], keepdims=0>(t)", "y = Mul(t, zero)"),
+    *("y = ArgMax<axis=1, keepdims=0>(t)", "y = Greater(t, zero)", "y = Cast<to=10>(t)", "y = Unsqueeze(t, flat)"),
+    "f = Reshape(t, flat) k = Greater(f, three) y = Compress(f, k)",
+]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HSSVD_TEST_GRAPHS", 60))))
+def test_any_output_passes_itself_and_fails_another_samples(seed):
+    rng = np.random.default_rng(seed)
+    shape = 40, rng.choice([1, 2, 5, 18, 64]), *[(), (30,), (9, 9), (1, 1), (4, 5, 6)][rng.integers(5)]
+    x = rng.choice([0.1, 3]) * rng.standard_normal(shape) + rng.choice([0, -5, 5]) * (
+        rng.random(shape[1]) < 0.7
+    ).reshape(-1, *[1] * (len(shape) - 2))
+    body = f"t = {rng.choice(TAILS)}(h) {rng.choice(ENDS)}"
+    channels = shape[1]
+    proto = model(
+        f"(float{[1, *map(int, shape[1:])]} x) => (y, h) {{ h = {'Conv' if x.ndim > 2 else 'MatMul'}(x, w) {body} }}",
+        **{
+            "w": np.eye(channels).reshape(channels, channels, *[1] * (x.ndim - 2)),
+            "flat": [-1],
+            "zero": 0.0,
+            "three": 3.0,
+        },
+    )
+    judge = load_reference(proto, x.astype(np.float32), Inputs()).judge
+    assert excess(judge.measure(judge.session)) < 1e-3
+    assert excess(after(judge, lambda x: np.float32(rng.standard_normal(x.shape)))) > 1
+    feed = judge.data.fit[0]
+    original, other = judge.session(feed), judge.session(judge.data.fit[1])
+    for vectors in (judge.cotangents(feed, original, rng), judge.gradients(feed, original, other, 1)):
+        assert all(np.isfinite(vector).all() for vector in vectors.values())
+    assert judge.emphasis(feed, original) >= 0.5
+
+
+def test_an_unseen_event_is_not_passed_for_lack_of_its_logits():
+    def alarm(logits, bias):
+        text = f"(float[N, 8] x) => (float[N, 1] y) {{ {logits} = Gemm(x, w, b) y = Sigmoid({logits}) }}"
+        return model(text, w=(8, 1), b=[bias])
+
+    samples = feeds(100, x=(1, 8))
+    assert verify(alarm("z", -30.0), alarm("z", -30.0), samples).passed
+    assert not verify(alarm("z", -30.0), alarm("z", -31.0), samples).passed
+    with pytest.raises(DataError, match="rare events"):
+        verify(alarm("z", -30.0), alarm("other", -99.0), samples)
