@@ -12,6 +12,7 @@ from hssvd_onnx.calibration.drift import as_tensors
 from hssvd_onnx.calibration.events import FIRES, Events
 from hssvd_onnx.calibration.images import Preprocessing
 from hssvd_onnx.calibration.judge import Judge
+from hssvd_onnx.calibration.traits import Traits
 from hssvd_onnx.calibration.views import picture_axis
 from hssvd_onnx.errors import DataError
 from hssvd_onnx.graph.model import Graph
@@ -92,10 +93,16 @@ def _check_range(pictures: _Pictures, how: Preprocessing, from_files: bool) -> N
 
 
 def _better_normalisation(graph: Graph, judge: Judge, pictures: _Pictures) -> str:
-    reading = judge.readings[0]
-    measure, is_dense = reading.measures[0], reading.traits.positions > 1
+    x, measure = judge.readings[0].traits, judge.readings[0].measures[0]
+    is_dense = x.positions > 1
     if isinstance(measure, Classes):
         return _by_answers(measure, pictures, is_dense)
+    if x.is_linear and x.axis is not None and x.width > 1 and not is_dense:  # wrong data can hide that these are logits
+        logits = Classes(x.name, [outputs[x.name] for outputs in pictures.outputs()], x.axis, squashed=False)
+        if (way := _by_answers(logits, pictures, False)) and Traits(
+            graph, {}, pictures.outputs(way), x.name
+        ).leans_to_classes:
+            return way
     if pictures.low.min() >= 0 and pictures.span > 16:  # raw pixels, which some models do want
         given, scaled = (_activity(graph, pictures.feeds(way)[0]) for way in ("", _UNIT))
         return _UNIT if given > _ABSURD_ACTIVITY > 3 * scaled else ""
@@ -117,16 +124,20 @@ class _Answers(NamedTuple):
 
 def _by_answers(measure: Classes, pictures: _Pictures, is_dense: bool) -> str:
     given = _answers(measure, pictures.outputs())
-    if not given.is_sane and pictures.span > 16:
-        least = _Answers(given.information / 2, given.variety / 2, True)
-    elif _CLEARLY * given.variety < 1 and (given.variety < 0.005 or not is_dense):  # a background is always commonest
-        least = _Answers(max(_CLEARLY * given.information, 0.5), _CLEARLY * given.variety, True)
-    else:
+    is_saturated = not given.is_sane and pictures.span > 16
+    # A dense output is mostly background even when all is well.
+    if not is_saturated and (_CLEARLY * given.information > 1 or (is_dense and given.variety > 0.005)):
         return ""
     others = {way: _answers(measure, pictures.outputs(way)) for way in _USUAL}
-    return max(
-        (way for way in others if np.greater_equal(others[way], least).all()), key=others.__getitem__, default=""
-    )
+
+    def is_better(way: str) -> bool:
+        if is_saturated:
+            return others[way].is_sane and 2 * others[way].information > given.information
+        has_more_contrast = 255 / max(_USUAL[way][1]) > 1.2 * pictures.span
+        variety = given.variety * (_CLEARLY if has_more_contrast else 0.9)
+        return bool(np.greater_equal(others[way], (max(_CLEARLY * given.information, 0.5), variety, True)).all())
+
+    return max(filter(is_better, others), key=others.__getitem__, default="")
 
 
 def _answers(measure: Classes, outputs: Sequence[Feed]) -> _Answers:

@@ -77,7 +77,7 @@ class Traits:
         """Whether the values between the ends are few even beside the rarer end: an edge, and not a shade."""
         low = sum(int(np.count_nonzero(value < 0.1)) for value in self.values)
         high = sum(int(np.count_nonzero(value > 0.9)) for value in self.values)
-        return sum(value.size for value in self.values) - low - high < min(low, high)
+        return sum(value.size for value in self.values) - low - high < min(low, high) / 2
 
     @cached_property
     def rare_logits(self) -> Array:

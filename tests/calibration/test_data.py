@@ -231,3 +231,10 @@ def test_without_data_the_first_layer_is_not_rounded():
     feed = {"x": np.float32(mean + std * RNG.standard_normal((50, 16)))}
     np.testing.assert_allclose(run(result, feed)[0], run(original, feed)[0], atol=0.02)
     assert report.float16_bytes_saved == 64 * 64 * 2
+
+
+def test_a_weak_classifiers_right_data_is_not_refused():
+    """More contrast makes it surer of the same answers."""
+    weight = np.linalg.svd((IMAGES - IMAGES.mean(0)).reshape(640, -1), full_matrices=False)[2][:1].T * [-0.1, 0.1]
+    text = "(float[N, 1, 28, 28] x) => (float[N, 2] y) { f = Flatten(x) z = Gemm(f, w, b) y = Softmax(z) }"
+    assert data_of(model(text, w=weight, b=-IMAGES.mean(0).ravel() @ weight), IMAGES[:100]).count == 100
