@@ -35,8 +35,8 @@ def deploy(
     announce: Callable[[str], None],
 ) -> Deployment:
     """Write `output`, its metadata, and the same model in floating point beside it."""
-    onnx_path = _onnx_path(output, model_files(source))
-    options = replace(options, checkpoint=onnx_path)
+    inputs = model_files(source)
+    options = replace(options, checkpoint=_onnx_path(output, inputs))
     how.check_files(output, [source])
     reference = reference_for(source, calibration, options, progress, exporting=True)
     exporter, results = Exporter(reference, output, how, progress, announce), []
@@ -60,6 +60,7 @@ def deploy(
 
     exported = exporter.deliver(attempt)
     model, report = results[-1]
+    onnx_path = _onnx_path(output, inputs)  # again, since the work may have taken long
     save_model(model, onnx_path, sign=True)
     if reference.data:
         notes = [note for note in report.notes if not (report.outputs and note == over_limit(report.outputs))]

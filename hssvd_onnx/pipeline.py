@@ -111,6 +111,8 @@ def _notes(job: Job, options: Options, lossy: bool, final: Scene, stored: Graph,
     if lost := [x.name for x in job.reference.graph.defaults if x.name not in stored.tensors]:
         others = f" and {len(lost) - _MOST_NAMES} more" if len(lost) > _MOST_NAMES else ""
         yield f"these inputs with a stored default can no longer be fed: {', '.join(lost[:_MOST_NAMES])}{others}"
+    if options.training and not lossy:
+        yield "nothing was trained, since the model is exact"
     if job.forgone:
         yield f"the model is exact, since a lossy one within the limit was only {job.forgone:.2f} times as fast"
     for name in job.judge.thin if job.judge else ():

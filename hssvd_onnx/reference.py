@@ -7,6 +7,7 @@ from hssvd_onnx.arrays import Feed
 from hssvd_onnx.calibration.data import load_data
 from hssvd_onnx.calibration.images import channel_axis
 from hssvd_onnx.calibration.judge import Judge
+from hssvd_onnx.calibration.kinds import check_kinds
 from hssvd_onnx.calibration.normalisation import check_pictures
 from hssvd_onnx.calibration.samples import Dataset
 from hssvd_onnx.calibration.sources import Calibration
@@ -65,6 +66,7 @@ def load_reference(
         how.check_without_data(exporting)
     graph, size = load_sized(source)
     graph = cut(graph, outputs, head, how.input_shapes)
+    check_kinds(graph.outputs, how.output_kinds)
     session, states = Session(graph), find_states(graph, how.states)
     if calibration is None:
         checks = made_up_feeds(graph, session, how.input_shapes, _CHECKS // 2)

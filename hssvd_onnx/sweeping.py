@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto
+
 from hssvd_onnx import pipeline
 from hssvd_onnx.calibration.drift import excess
 from hssvd_onnx.calibration.sources import Calibration
@@ -48,8 +50,7 @@ def sweep(
             points.append(Point(share, None, None, str(error)))
             continue
         if paths:
-            _make_folder(paths[share].parent)
-            save_model(result.model, paths[share], sign=True)
+            _save(result.model, paths[share])
         points.append(Point(share, result.report, str(paths[share]) if paths else None, ""))
     within = [point.share for point in points if point.report and _is_within(point.report, job.options)]
     return Sweep(budget, points, min(within, default=None))
@@ -64,16 +65,23 @@ def _paths(model: ModelSource, folder: Path, budget: str, shares: Sequence[float
         nearest, os.W_OK
     ):
         raise UsageError(f"can't make the folder {folder}: {nearest} is not a writable folder")
-    if taken := [path for path in paths.values() if not is_replaceable(path)]:
-        raise UsageError(f"a model would replace {taken[0]}, which hssvd-onnx didn't write: move it, or change -o")
+    for path in paths.values():
+        _check_ours(path)
     return paths
 
 
-def _make_folder(folder: Path) -> None:
+def _check_ours(path: Path) -> None:
+    if not is_replaceable(path):
+        raise UsageError(f"a model would replace {path}, which hssvd-onnx didn't write: move it, or change -o")
+
+
+def _save(model: ModelProto, path: Path) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UsageError(f"can't make the folder {folder}: {error.strerror}") from error
+        raise UsageError(f"can't make the folder {path.parent}: {error.strerror}") from error
+    _check_ours(path)  # again, since the work may have taken long
+    save_model(model, path, sign=True)
 
 
 def _is_within(report: Report, options: Options) -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import onnx
 import torch
+from scipy.special import softmax
 from task import Rng, Run, Task, Wrapped, exported, fit, normal, worst_r2
 from torch import nn
 from torch.nn import functional
@@ -152,6 +153,10 @@ def ssd(z: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return z[:, :4].flatten(2).transpose(1, 2).softmax(-1), corners
 
 
+def bare_ssd(z: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return z[:, :4].flatten(2).transpose(1, 2), ssd(z)[1]
+
+
 def from_ssd(scores: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.split(SIDE * corners.swapaxes(1, 2), 2, 1)
     return scores[..., 1:].swapaxes(1, 2), np.concatenate([(low + high) / 2, high - low], 1)
@@ -178,13 +183,14 @@ def detection_f1(read: Callable[..., tuple[np.ndarray, np.ndarray]], outputs: li
 
 def detectors() -> Iterator[Task]:
     def detector(name: str, trigger: str, tail: Callable, read: Callable, **more: object) -> Task:
-        loss = partial(detection_loss, competing=tail is ssd)
+        loss = partial(detection_loss, competing=tail in (ssd, bare_ssd))
         return task(name, trigger, "worst class's F1", 8, loss, partial(detection_f1, read), tail, True, **more)
 
     def joined(z: torch.Tensor) -> torch.Tensor:
         return torch.cat([decoded(z[:, 4:]), (z[:, 1:4] - 3).sigmoid().flatten(2)], 1)
 
     yield detector("ssd", "a softmax over anchors, beside corners", ssd, from_ssd, quick=True)
+    yield detector("bare-ssd", "the same as bare logits", bare_ssd, lambda z, corners: from_ssd(softmax(z, 2), corners))
     yield detector(
         "centres", "anchor-free maps of scores and sizes", lambda z: ((z[:, 1:4] - 3).sigmoid(), z[:, 4:]), from_maps
     )

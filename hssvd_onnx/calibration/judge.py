@@ -11,7 +11,7 @@ from hssvd_onnx.arrays import Array, Feed, is_float
 from hssvd_onnx.calibration.drift import OutputDrift, Run, as_tensors, worst
 from hssvd_onnx.calibration.events import Events, Margins
 from hssvd_onnx.calibration.evidence import further_measures, hiding_nodes, thin_outputs
-from hssvd_onnx.calibration.kinds import Reading, check_kinds, read_outputs
+from hssvd_onnx.calibration.kinds import Reading, read_outputs
 from hssvd_onnx.calibration.measures import Measure
 from hssvd_onnx.calibration.samples import Dataset
 from hssvd_onnx.calibration.tally import BROKEN, Tally, is_broken
@@ -39,7 +39,6 @@ class Judge:
         max_drift: float | None = None,
         states: Collection[str] = (),
     ) -> None:
-        check_kinds(graph.outputs, kinds or {})
         self.session, self.data, self._max_drift = session, data, max_drift
         self._originals: dict[int, list[tuple[Feed, Feed]]] = {}
         self._room = _BYTES

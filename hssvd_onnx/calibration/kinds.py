@@ -204,17 +204,15 @@ def _with_neighbours(reading: Reading, readings: Sequence[Reading], examples: Se
     if kind and (not finders or kind == "distances"):
         raise _not_held(x, kind)
     if not kind and (described or not finders):
-        # A head of bare logits has box columns beside its rare ones, where a segmentation has one background.
-        is_whole_head = x.positions >= LEAST_ANCHORS and x.rare_logits.any() and (~x.rare_logits).sum() >= 4
         has_boxes = any(other.width in (2, 4, 4 * BINS) or not x.is_map for other in described)
-        return _as_detector(reading) if has_boxes or (is_whole_head and not x.leans_to_classes) else reading
+        return _as_detector(reading) if has_boxes or _is_whole_head(x) else reading
     other, scores = finders[0]
     boxes = Boxes(x.name, examples, x.axis, scores)
     if kind:
         return Reading(x, [boxes])
     if 1 < x.width <= FEW_COLUMNS and other.traits.is_bounded:
         return Reading(x, [boxes], [_limited(Values(x.name, x.values, x.axis, extremes=False), _A_POINT, 1 / 30)])
-    return Reading(x, reading.measures, [*reading.doubts, boxes])
+    return Reading(x, [boxes], reading.all) if x.width == 4 else Reading(x, reading.measures, [*reading.doubts, boxes])
 
 
 def _grid(x: Traits) -> tuple[int, ...]:
@@ -222,7 +220,15 @@ def _grid(x: Traits) -> tuple[int, ...]:
 
 
 def _scores(reading: Reading) -> Scores | None:
-    return next((measure for measure in reversed(reading.all) if isinstance(measure, Scores)), None)
+    """Bare logits may have two readings as scores: each column by itself, or against a background's."""
+    found = [measure for measure in reading.all if isinstance(measure, Scores)]
+    return found[-1 if _is_whole_head(reading.traits) else 0] if found else None
+
+
+def _is_whole_head(x: Traits) -> bool:
+    """Such a head has the columns of a box beside its rare logits, where competing classes have one background."""
+    has_both = x.rare_logits.any() and (~x.rare_logits).sum() >= 4
+    return bool(x.positions >= LEAST_ANCHORS and has_both and not x.leans_to_classes)
 
 
 def _finder(reading: Reading, other: Traits) -> Scores | None:
@@ -235,7 +241,7 @@ def _finder(reading: Reading, other: Traits) -> Scores | None:
     ):
         return None
     scores = _scores(reading)
-    is_rare = scores and np.mean([candidacy(scores.judged(value).max(1)).mean() for value in x.values]) < 0.1
+    is_rare = scores and np.mean([candidacy(scores.judged(value).max(1)).mean() for value in x.values]) < 0.2
     return scores if is_rare else None
 
 

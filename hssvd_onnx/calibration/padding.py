@@ -120,9 +120,8 @@ def _carriers(padding: Padding, feed: Feed) -> dict[str, Array]:
 def _is_filled(padding: Padding, feed: Feed) -> bool:
     """Whether some input varies along the real tokens, and is all the same where they aren't."""
     return any(
-        _is_even(feed[x][~real]) and not _is_even(feed[x])
-        for x, real in _carriers(padding, feed).items()
-        if (~real).sum() > 1 and not _is_even(feed[x][real])
+        (~real).sum() > 1 and _is_even(feed[name][~real]) and not _is_even(feed[name][real])
+        for name, real in _carriers(padding, feed).items()
     )
 
 
@@ -151,7 +150,9 @@ def _proved(padding: Padding, session: Session, samples: Sequence[Feed]) -> Padd
             return None
         for name, value in before.items():
             if np.ndim(value) == 3 and (rows := padding.rows(feed, value.shape)) is not None:
-                aligned |= {name} if _is_even(value[~rows]) or not is_close(value, after[name]) else set()
+                is_blank = _is_even(value[~rows]) or (is_float(value) and not np.isfinite(value[~rows]).any())
+                if is_blank or not is_close(value, after[name]):
+                    aligned.add(name)
         lifted = {padding.source: padding.lifted(feed)}
         matters = matters or _moved(padding, feed, session(feed | lifted), session(changed | lifted))
     if matters or any(_is_filled(padding, feed) for feed in samples):

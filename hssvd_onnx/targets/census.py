@@ -45,9 +45,9 @@ def census(graph: Graph, trace: Trace, layers: Sequence[Layer]) -> dict[Node, Op
 
 
 def _tail_as_run(graph: Graph, layer: Layer) -> Tail:
-    """Runtimes fold a BatchNormalization into the convolution before it, so it costs nothing and hides nothing."""
+    """Runtimes fold a BatchNormalization into the layer before it, so it costs nothing and hides nothing."""
     norm = graph.only_reader(layer.output)
-    if norm is None or norm.op != "BatchNormalization" or not layer.is_conv:
+    if norm is None or norm.op != "BatchNormalization":
         return layer.tail
     tail = find_tail(graph, norm.output)
     return replace(tail, nodes=(norm, *tail.nodes))

@@ -59,13 +59,16 @@ SSD = (
 )
 
 
-def test_a_softmax_over_anchors_is_a_detector_whose_few_objects_count():
-    judge = judged(*SSD, anchors(), parts=[2, 4])
+@pytest.mark.parametrize("last", ["Softmax", "Identity"])
+def test_a_softmax_over_anchors_is_a_detector_whose_few_objects_count(last):
+    x = anchors()
+    x[:, :2] -= x[:, :2].mean(1, keepdims=True)
+    judge = judged(SSD[0].replace("Softmax", last), SSD[1], x, parts=[2, 4])
     scores, boxes = after(judge, fade)
     assert (scores.agreement_name, boxes.kind) == ("detections kept", "boxes")
     assert 0.5 < scores.agreement < 0.97
     assert scores.changed == round((1 - scores.agreement) * scores.answers)
-    assert_guards(judge, fade, 1e-4)
+    assert_guards(judge, fade, 1e-5)
 
 
 def test_boxes_are_held_to_their_own_size_and_only_where_something_is_found():

@@ -23,6 +23,8 @@ class BoardInputs:
         self._statistics = {name: self._how.statistics(feed[name].shape[axis]) for name, axis in normalised.items()}
         if (self._how.mean or self._how.std) and not self._axes:
             raise UsageError("--mean and --std apply to image inputs, and the model has none")
+        if (how.bgr or how.resize) and not self._statistics:
+            raise UsageError("--bgr and --resize describe the board's images, so they need --mean and --std")
 
     def raw(self, feed: Feed) -> list[Array]:
         arrays = []
