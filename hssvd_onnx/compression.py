@@ -150,7 +150,9 @@ class Compressor:
                 high = plan.drift
             if best and (_CLOSE_ENOUGH <= used <= 1 or attempt >= (5 if noisy else 2)):
                 break
-            goal = (plan.drift or goal) * float(np.clip(0.9 / max(used, 1e-9), 1 / stride, stride))
+            # Where drift hardly follows the prediction, a third miss in a row calls for a longer step.
+            step = (0.9 / max(used, 1e-9)) ** (2 if not best and attempt > 1 else 1)
+            goal = (plan.drift or goal) * float(np.clip(step, 1 / stride, stride))
             goal = goal if low < goal < high else float(np.sqrt(max(low, high / 100) * high))
         return best
 

@@ -7,7 +7,16 @@ from scipy.special import log_softmax, softmax
 
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.calibration.bounds import ratio_bound
-from hssvd_onnx.calibration.measures import NET_PRIOR, TINY, Measure, as_rows, from_rows, means, net_changes
+from hssvd_onnx.calibration.measures import (
+    FEW_COLUMNS,
+    NET_PRIOR,
+    TINY,
+    Measure,
+    as_rows,
+    from_rows,
+    means,
+    net_changes,
+)
 
 _DECIDED = np.log([16, 1000]), [0.9, 0.55]
 """For so many classes, how far the usual winner must be from an even share towards certainty for KL to reflect it."""
@@ -17,7 +26,7 @@ _LARGEST_SHARPENED, _MOST_TRACKED = 4096, 256
 class Classes(Measure):
     """KL divergence. `squashed` says that the output holds probabilities and not logits."""
 
-    limit, agreement_name, counts_answers = 0.03, "top-1 agreement", True
+    agreement_name, counts_answers = "top-1 agreement", True
 
     def __init__(self, name: str, examples: Sequence[Array], axis: int, squashed: bool) -> None:
         super().__init__(name)
@@ -31,8 +40,8 @@ class Classes(Measure):
         is_dense = examples[0].ndim > 2 and rows > 1
         self._tracked = width * (is_dense and width <= _MOST_TRACKED)
         self.prior = np.append(0, np.full(2 * self._tracked, NET_PRIOR))
-        if is_dense:  # the bound on so many rows is tight, and leaves none of the margin that one row a sample does
-            self.limit = 0.02
+        # Among few classes, less of the divergence goes to runners-up that decide nothing.
+        self.limit = 0.015 if width <= FEW_COLUMNS else 0.02 if is_dense else 0.03
         # A timid model's answers can all change while its probabilities hardly do. It is judged as if it were bolder.
         self._sharpened, decided = 1.0, np.interp(np.log(width), *_DECIDED)
         while width <= _LARGEST_SHARPENED and unsure(self._sharpened) > (1 - decided) * (1 - 1 / width):

@@ -138,7 +138,7 @@ class Detections(Events):
         self._classes = scores.shape[1] - self._objectness
         self.watched, self._each = (
             np.ones(self._classes, bool),
-            5 if self._classes <= FEW_COLUMNS else 0.5,
+            8 if self._classes <= FEW_COLUMNS else 0.5,
         )
         self.prior, self.least_groups = (
             np.append([x, x], np.full(self._classes, y)) for x, y in ((1, 5), (0, EVIDENCE))
@@ -225,7 +225,7 @@ def _as_slice(columns: Array) -> slice | Array:
 class Boxes(Measure):
     """An output that describes what the scores in another output have found. Only those anchors count."""
 
-    kind, limit, agreement_name, counts_answers, summed = "boxes", 0.02, "boxes kept", True, True
+    kind, limit, agreement_name, counts_answers, summed = "boxes", 0.012, "boxes kept", True, True
 
     def __init__(self, name: str, examples: Sequence[Feed], axis: int, scores: Scores) -> None:
         super().__init__(name)
@@ -262,7 +262,7 @@ class Boxes(Measure):
     def agreement(self, original: Feed, value: Array) -> Array:
         errors = self._geometry.errors(self._head.rows(original[self.name]), self._head.rows(value))
         found = self._found(original) == 1
-        return np.array([[(errors[found] < 16 * self.limit).sum()], [found.sum()]])
+        return np.array([[(errors[found] < _BOX * 0.25**2).sum()], [found.sum()]])
 
 
 class Distances(Measure):

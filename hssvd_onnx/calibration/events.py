@@ -27,6 +27,9 @@ FIRES = 1 / 3
 """A score above this is evidence of how an event fares."""
 _CANDIDATE = 0.15, 0.5
 """Between these, a score goes from counting for nothing to counting as a whole event."""
+_EACH_OF_FEW = {2: 0.5, 3: 1.5, 4: 3}
+"""How strictly each of a few classes is held, by the output's rank. With one row a sample the worst class is mostly
+chance. Among anchors it is real, and a region in a map is mostly edge, where the least change counts."""
 _COMMON = 0.6
 """A class needs no protection of its own once it has this much of an even share."""
 
@@ -104,7 +107,7 @@ class Scores(Events):
         self._weights = np.ones(len(self._flipped)) if weights is None else weights
         self.watched = self._weights > 0.4
         is_few = len(self._weights) <= FEW_COLUMNS
-        self._each = 0.5 if is_few else 0.25
+        self._each = _EACH_OF_FEW[int(np.clip(examples[0].ndim, 2, 4))] if is_few else 0.25
         counts = 2, len(self._weights), 2
         self.prior = np.repeat([1, 1 if is_few else 10, NET_PRIOR], counts)
         self.least_groups = np.repeat([0, 0 if is_few else EVIDENCE, 0], counts)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import product
 
 import numpy as np
 
@@ -25,8 +25,8 @@ Step = tuple[Feed, Feed, Feed]
 """Inputs, the original's outputs, and the new ones."""
 _EXAMPLES, _SMALL_OUTPUTS, _BYTES = (64, 512), 256, 2**27
 _MOST_EMPHASIS = 15
-_VIEWS, _VIEW_RUNS, _LOOSE = 12, 1536, 1.25
-"""Views of held-out images are run once a bound is this many times its drift."""
+_VIEWS, _VIEW_RUNS, _LOOSE = 12, 1536, 1.45
+"""Views are run once a bound is this many times its drift, as it is when some 14 samples decide it."""
 
 
 class Judge:
@@ -40,7 +40,7 @@ class Judge:
         states: Collection[str] = (),
     ) -> None:
         self.session, self.data, self._max_drift = session, data, max_drift
-        self._originals: dict[int, list[tuple[Feed, Feed]]] = {}
+        self._originals: dict[tuple[int, int | None], list[tuple[Feed, Feed]]] = {}
         self._room = _BYTES
         examples = self._examples()
         needs_shapes = any(value.ndim > 2 for value in examples[0].values())
@@ -83,18 +83,21 @@ class Judge:
                 break
         return examples
 
-    def _original(self, index: int) -> list[tuple[Feed, Feed]]:
+    def _original(self, index: int, view: int | None = None) -> list[tuple[Feed, Feed]]:
         """The steps of a held-out sample, with the original's outputs, which are remembered while there is room."""
-        sample = self.data.held_out[index]
-        if index in self._originals:
-            return [(feed or sample, outputs) for feed, outputs in self._originals[index]]
+        sample = self._viewed(self.data.held_out[index], view)
+        if (index, view) in self._originals:
+            return [(feed or sample, outputs) for feed, outputs in self._originals[index, view]]
         steps = self._rolled(self.session, sample)
         for tensors in (self._real(*step) for step in steps):
             _check_finite(tensors)
             self._room -= sum(value.nbytes for value in tensors.values())
         if self._room > 0:
-            self._originals[index] = steps if self.data.stream else [({}, steps[0][1])]
+            self._originals[index, view] = steps if self.data.stream else [({}, steps[0][1])]
         return steps
+
+    def _viewed(self, sample: Feed, view: int | None) -> Feed:
+        return sample if view is None or not self.data.views else self.data.views.shifted(sample, view)
 
     def _rolled(self, run: Run, sample: Feed) -> list[tuple[Feed, Feed]]:
         return list(self.data.stream.roll(run, sample)) if self.data.stream else [(sample, run(sample))]
@@ -115,21 +118,20 @@ class Judge:
         """
         held_out = self.data.held_out if samples is None else samples
 
-        def steps(sample: Feed, known: list[tuple[Feed, Feed]] | None = None) -> list[Step]:
-            pairs = zip(known or self._rolled(original or self.session, sample), self._rolled(run, sample), strict=True)
-            return [(feed, old, new) for (feed, old), (_, new) in pairs]
+        def steps(view: int | None, index: int) -> list[Step]:
+            sample, is_usual = self._viewed(held_out[index], view), samples is None and original is None
+            before = self._original(index, view) if is_usual else self._rolled(original or self.session, sample)
+            return [(feed, old, new) for (feed, old), (_, new) in zip(before, self._rolled(run, sample), strict=True)]
 
-        def real(index: int) -> list[Step]:
-            return steps(held_out[index], self._original(index) if samples is None and original is None else None)
+        def all_steps(*views: int | None) -> Iterator[list[Step]]:
+            return parallel(lambda which: steps(*which), product(views, range(len(held_out))))
 
         groups = self.data.groups[: len(held_out)]
-        drifts, views = self.compare(parallel(real, range(len(held_out))), groups), self.data.views
-        if not views or not any(_is_unsteady(drift) for drift in drifts):
+        drifts = self.compare(all_steps(None), groups)
+        count = min(max(map(_views_needed, drifts)), _VIEW_RUNS // len(held_out))
+        if not (self.data.views and count):
             return drifts
-        count = min(_VIEW_RUNS // len(held_out), _VIEWS)
-        shifted = (views.shifted(sample, index) for index in range(count) for sample in held_out)
-        both = chain(parallel(real, range(len(held_out))), parallel(steps, shifted))
-        steadier = self.compare(both, np.tile(groups, count + 1), by_exposure=True)
+        steadier = self.compare(all_steps(None, *range(count)), np.tile(groups, count + 1), by_exposure=True)
         return [
             replace(x, upper=max(x.drift, y.upper), limited_by=y.limited_by)
             for x, y in zip(drifts, steadier, strict=True)
@@ -220,9 +222,12 @@ class Judge:
         return padding.rows(feed, value.shape) if padding and name in padding.outputs else None
 
 
-def _is_unsteady(drift: OutputDrift) -> bool:
-    """Whether a bound rests on a few samples, and so may be far out either way, and is near enough to matter."""
-    return drift.upper > max(_LOOSE * drift.drift, drift.limit / 1000) and drift.drift < 1.5 * drift.limit
+def _views_needed(drift: OutputDrift) -> int:
+    """A bound that rests on a few samples may be far out either way. Views steady one that is near enough to matter."""
+    if drift.upper <= max(_LOOSE * drift.drift, drift.limit / 1000) or drift.drift > 1.5 * drift.limit:
+        return 0
+    margin = drift.upper / max(drift.drift, 1e-30) - 1
+    return int(min((4 * margin) ** 2, _VIEWS))
 
 
 def _check_finite(outputs: Feed) -> None:

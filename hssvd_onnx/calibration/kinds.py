@@ -113,7 +113,7 @@ def _likely_classes(x: Traits) -> Reading:
     is_few = x.width <= FEW_COLUMNS
     as_values = Values(x.name, x.values, x.axis, slack=2 if is_few else FEW_COLUMNS, extremes=False)
     if is_few:
-        return Reading(x, classes(x), [_limited(as_values, _A_POINT / 2, 1 / 60)])
+        return Reading(x, classes(x), [_limited(as_values, _A_POINT / 2, 1 / 30)])
     doubts: list[Measure] = [_limited(as_values, 30 * _A_POINT, x.width / np.mean([value.size for value in x.values]))]
     if x.positions == 1 and x.rare_logits.mean() > 0.9:  # each class may have a sigmoid of its own
         doubts.append(_limited(Scores(Link(x.name, x.axis, "sigmoid"), x.values), 4 * Scores.limit, 0))
