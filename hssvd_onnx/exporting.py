@@ -158,13 +158,8 @@ class Exporter:
         if dtype == "fp" and options.algorithm:
             raise UsageError("--algorithm applies to int8, and this build is float16: give --dtype i8 and --calib")
         # The simulator shows only the outputs, and int8 would clip those to the range that the samples reach.
-        unseen = (
-            [x.traits.name for x in judge.readings if judge.thin.get(x.traits.name) and x.traits.is_squashed]
-            if judge
-            else []
-        )
-        if dtype == "i8" and unseen:
-            cause = f"too few held-out samples show the rare events in {unseen[0]!r} to check int8 by"
+        if dtype == "i8" and judge and judge.unseen:
+            cause = f"too few held-out samples show the rare events in {judge.unseen[0]!r} to check int8 by"
             self._notes.append(cause if options.dtype else f"this build is float16, because {cause}")
             dtype = options.dtype or "fp"
         return [dtype, "fp"] if dtype == "i8" and not options.dtype else [dtype]
@@ -249,14 +244,10 @@ def _made_up_judge(reference: Reference, options: ExportOptions) -> Judge:
             raise UsageError(
                 f"the input {value.name!r} has the dynamic shape {declared_shape(value)}: give --input-shape"
             )
-    feeds = [
-        {
-            name: np.asarray(x * gain, x.dtype) if is_float(x) and x.size > 1 and x.std() else x
-            for name, x in feed.items()
-        }
-        for feed, gain in zip(
-            made_up_feeds(graph, reference.session, shapes, _MADE_UP), np.linspace(1, 0.2, _MADE_UP), strict=True
-        )
-    ]
+    feeds = made_up_feeds(graph, reference.session, shapes, _MADE_UP)
+    for feed, gain in zip(feeds, np.linspace(1, 0.2, _MADE_UP), strict=True):
+        for name, value in feed.items():
+            if is_float(value) and len(np.unique(value)) > 2:  # noise, and not a mask or a scale
+                feed[name] = np.asarray(value * gain, value.dtype)
     data = Dataset.made_up(feeds)
     return Judge(graph, reference.session, data, options.output_kinds, options.max_drift, reference.states)

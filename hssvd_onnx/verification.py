@@ -37,11 +37,9 @@ def verify(
     reference, other = load_reference(original, calibration, how := Inputs(**options)), load_graph(optimized)
     check_interfaces(reference.graph, other)
     if judge := reference.judge:
-        if (unseen := [name for name in judge.thin if judge.thin[name]]) and judge.watched(
-            other
-        ) != judge.session.wanted:
+        if judge.unseen and judge.watched(other) != judge.session.wanted:
             raise DataError(
-                f"too few held-out samples show the rare events in {unseen[0]!r}, and the other model lacks the "
+                f"too few held-out samples show the rare events in {judge.unseen[0]!r}, and the other model lacks the "
                 "tensor that comes before them: give more samples of those events"
             )
         drifts = judge.measure(judge.open(other))
@@ -50,12 +48,7 @@ def verify(
     answers = [as_tensors(reference.session(feed)) for feed in feeds]
     for name in reference.graph.outputs:
         values = np.concatenate([answer[name].ravel() for answer in answers])
-        if (
-            is_float(values)
-            and values.size
-            and (~np.isfinite(values) | (values == 1) | (values == 0)).all()
-            and len(np.unique(values)) == 1
-        ):
+        if is_float(values) and len(np.unique(values)) == 1 and (values[0] in (0, 1) or not np.isfinite(values[0])):
             raise DataError(f"on made-up inputs {name!r} is always {values[0]:g}, which checks nothing: give --calib")
     change = relative_change(reference.session, Session(other), feeds)
     return Verification(change <= ROUNDING, 0, [], min(change, 1e30))

@@ -77,16 +77,11 @@ class _Geometry:
         self._are_logarithms = bool(boxes.size and (boxes[:, 2:] < 0).mean() > 0.002)
         others = [head.rows(example)[:, head.others] for example in examples]
         whole = np.concatenate(others).var(0) + 1e-20
-        self._by_column = limit / Values.limit / max(len(whole), 1) / whole
-        self._in_place = None
+        each = limit / max(len(whole), 1)
+        self._by_column, self._in_place = each / Values.limit / whole, None
         if len(others) >= 8 and len({len(rows) for rows in others}) == 1:  # what varies there is an object's scale
             variance = np.var(others, 0)
-            self._in_place = (
-                limit
-                / Features.limit
-                / max(len(whole), 1)
-                / np.maximum(variance, 0.1 * np.median(variance, 0) + TINY * whole)
-            )
+            self._in_place = each / Features.limit / np.maximum(variance, np.median(variance, 0) / 10 + TINY * whole)
 
     def sizes(self, rows: Array) -> Array:
         """What each of a box's four numbers is measured against."""
@@ -124,7 +119,8 @@ class Detections(Events):
     """
 
     kind, limit, agreement_name, counts_answers = "detections", 0.12, "detections kept", True
-    _CANDIDATES = 4
+    _CANDIDATES, _EACH_OF_FEW, _EACH_OF_MANY = 4, 8, 0.5
+    """The weights of those terms."""
 
     def __init__(self, name: str, examples: Sequence[Array], head: Head) -> None:
         super().__init__(name)
@@ -136,13 +132,10 @@ class Detections(Events):
             first, best, total = (np.median(x) for x in (scores[:, 0], scores[:, 1:].max(1), scores[:, 1:].sum(1)))
             self._objectness = bool(total > _SPARSE and best > 20 * first)
         self._classes = scores.shape[1] - self._objectness
-        self.watched, self._each = (
-            np.ones(self._classes, bool),
-            8 if self._classes <= FEW_COLUMNS else 0.5,
-        )
-        self.prior, self.least_groups = (
-            np.append([x, x], np.full(self._classes, y)) for x, y in ((1, 5), (0, EVIDENCE))
-        )
+        self.watched = np.ones(self._classes, bool)
+        self._each = self._EACH_OF_FEW if self._classes <= FEW_COLUMNS else self._EACH_OF_MANY
+        self.prior = np.repeat([1, 5], [2, self._classes])
+        self.least_groups = np.repeat([0, EVIDENCE], [2, self._classes])
         masses = [self._confidence(head.rows(example)[:, head.scores]).sum() for example in examples]
         self._expected = max(float(np.mean(masses)), 2 / len(examples))
 

@@ -67,6 +67,11 @@ class Judge:
         """How many times the default limits are allowed."""
         return min(self._limit(x) / x.measures[0].limit for x in self.readings)
 
+    @property
+    def unseen(self) -> list[str]:
+        """The outputs that the held-out samples say next to nothing about, so that only their logits can be judged."""
+        return [x.traits.name for x in self.readings if self.thin.get(x.traits.name) and x.traits.is_squashed]
+
     def _limit(self, reading: Reading) -> float:
         return self._max_drift or reading.measures[0].limit
 

@@ -126,7 +126,13 @@ def _likely_features(x: Traits) -> Reading:
         each = _limited(Values(x.name, x.values, x.axis, slack=4, extremes=False), _A_POINT, 0.5)
     else:
         each = _limited(Values(x.name, x.values, x.axis), _A_POINT / 2, 1)
-    return Reading(x, [Features(x.name, x.values, x.axis)], [each, *_values(x)[1:], *_other_kinds(x)])
+    # Among many features, a channel that is always far below zero is no sign of an event.
+    others = [measure for measure in _other_kinds(x) if not isinstance(measure, Scores) or _fires(x, measure)]
+    return Reading(x, [Features(x.name, x.values, x.axis)], [each, *_values(x)[1:], *others])
+
+
+def _fires(x: Traits, scores: Scores) -> bool:
+    return any(scores.judged(value).max(initial=0) > 0.5 for value in x.values)
 
 
 def _other_kinds(x: Traits) -> list[Measure]:
@@ -149,7 +155,7 @@ def _is_telling(x: Traits, measure: Measure) -> int:
         winners = np.sort(x.rows, 1)[:, -2:]
         return 3 * (np.median(np.diff(winners)) > 1 and not x.rare_logits.all() and x.rows.min() < 0)
     if isinstance(measure, Scores) and measure.link.function == "sigmoid":
-        return 2 * any(measure.judged(value).max(initial=0) > 0.5 for value in x.values)
+        return 2 * _fires(x, measure)
     if isinstance(measure, Picture):
         low, middle, high = np.quantile(x.rows, [0.01, 0.75, 0.99])
         is_scaled = low > -1.2 and (0.5 < high < 1.2 or 100 < high < 300) and middle - low > 0.2 * (high - low)
@@ -205,7 +211,8 @@ def _with_neighbours(reading: Reading, readings: Sequence[Reading], examples: Se
         raise _not_held(x, kind)
     if not kind and (described or not finders):
         has_boxes = any(other.width in (2, 4, 4 * BINS) or not x.is_map for other in described)
-        return _as_detector(reading) if has_boxes or _is_whole_head(x) else reading
+        own = _finder(reading, x)
+        return _as_detector(reading, own) if own and (has_boxes or (_is_whole_head(x) and _fires(x, own))) else reading
     other, scores = finders[0]
     boxes = Boxes(x.name, examples, x.axis, scores)
     if kind:
@@ -245,10 +252,8 @@ def _finder(reading: Reading, other: Traits) -> Scores | None:
     return scores if is_rare else None
 
 
-def _as_detector(reading: Reading) -> Reading:
+def _as_detector(reading: Reading, scores: Scores) -> Reading:
     """Show the share of its detections that are kept, which is what people ask about a detector."""
-    scores = _scores(reading)
-    assert scores
     scores.agreement_name = Detections.agreement_name
     measures, doubts = ([x for x in part if x is not scores] for part in (reading.measures, reading.doubts))
     return Reading(reading.traits, [scores, *measures], doubts)

@@ -57,23 +57,22 @@ def halved(graph: Graph, selection: Selection, samples: list[Feed], real: bool, 
 
 
 def _reading_raw_inputs(graph: Graph) -> set[str]:
-    """The weights of the first layers. One with a scaler folded in cancels large numbers, as only real inputs show."""
+    """The weights of the first layers. One with a scaler folded in cancels large numbers, as only real inputs show.
+
+    `raw` tensors have passed no layer, and `linear` ones nothing but layers, as between two factors.
+    """
     raw, linear, weights = {value.name for value in graph.inputs}, set[str](), set[str]()
     for node in graph.nodes:
         if node.op in _WEIGHTS and node.op != "Gather":
             if node.inputs[0] in raw or node.inputs[0] in linear:
-                weights.update(
-                    node.reads[1:], *(x.reads for x in graph.upstream(filter(graph.is_constant, node.reads)))
-                )
+                makers = graph.upstream(filter(graph.is_constant, node.reads))
+                weights.update(*(x.reads for x in (node, *makers)))
                 linear.update(node.outputs if node.op in LINEAR else ())
         elif raw.intersection(node.reads[:1] if node.op == "Gather" else node.reads):
-            raw.update(() if node.op in (*SQUASHING, "Tanh", "Shape") or normalises(graph, node) else node.outputs)
-        elif (
-            node.op in _AFFINE
-            and linear.intersection(node.reads)
-            and all(x in linear or graph.is_constant(x) for x in node.reads)
-        ):
-            linear.update(node.outputs)
+            if node.op not in (*SQUASHING, "Tanh", "Shape") and not normalises(graph, node):
+                raw.update(node.outputs)
+        elif node.op in _AFFINE and all(name in linear or graph.is_constant(name) for name in node.reads):
+            linear.update(node.outputs if linear.intersection(node.reads) else ())
     return weights
 
 

@@ -273,3 +273,9 @@ def test_an_unseen_event_is_not_passed_for_lack_of_its_logits():
     assert not verify(alarm("z", -30.0), alarm("z", -31.0), samples).passed
     with pytest.raises(DataError, match="rare events"):
         verify(alarm("z", -30.0), alarm("other", -99.0), samples)
+
+
+def test_one_channel_far_below_zero_does_not_make_features_a_detector():
+    x = RNG.standard_normal((60, 64, 20)) - 8 * (np.arange(64) == 3)[:, None]
+    judge = judged("y = Identity(h)", "float[?,?,?] y", x)
+    assert (judge.readings[0].measures[0].kind, judge.thin) == ("features", {})
