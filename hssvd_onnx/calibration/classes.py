@@ -20,6 +20,7 @@ from hssvd_onnx.calibration.measures import (
 
 _DECIDED = np.log([16, 1000]), [0.9, 0.55]
 """For so many classes, how far the usual winner must be from an even share towards certainty for KL to reflect it."""
+_SELDOM_UNSURE = 0.06
 _LARGEST_SHARPENED, _MOST_TRACKED = 4096, 256
 
 
@@ -40,8 +41,6 @@ class Classes(Measure):
         is_dense = examples[0].ndim > 2 and rows > 1
         self._tracked = width * (is_dense and width <= _MOST_TRACKED)
         self.prior = np.append(0, np.full(2 * self._tracked, NET_PRIOR))
-        # Among few classes, less of the divergence goes to runners-up that decide nothing.
-        self.limit = 0.015 if width <= FEW_COLUMNS else 0.02 if is_dense else 0.03
         # A timid model's answers can all change while its probabilities hardly do. It is judged as if it were bolder.
         self._sharpened, decided = 1.0, np.interp(np.log(width), *_DECIDED)
         while width <= _LARGEST_SHARPENED and unsure(self._sharpened) > (1 - decided) * (1 - 1 / width):
@@ -54,6 +53,11 @@ class Classes(Measure):
         )
         doubts = np.array([self._doubt(example) for example in examples])
         self._usual_doubt = float(ratio_bound(means(doubts).T[..., None])[1][0]) + 0.5 / len(doubts)
+        # Among few classes, none of the divergence goes to runners-up that decide nothing. But the answers that change
+        # go with the root of the divergence times the doubt, so a model that is seldom unsure can bear more.
+        self.limit = 0.02 if is_dense else 0.03
+        if width <= FEW_COLUMNS and (is_dense or self._usual_doubt > _SELDOM_UNSURE):
+            self.limit = 0.015
 
     def _doubt(self, value: Array) -> float:
         """The chance that two draws from its probabilities differ. The divergence is in proportion to that."""

@@ -110,14 +110,15 @@ def _likely_classes(x: Traits) -> Reading:
 
     The error as values also steers a little, which keeps the classes of a few rows from deciding everything.
     """
-    is_few = x.width <= FEW_COLUMNS
-    as_values = Values(x.name, x.values, x.axis, slack=2 if is_few else FEW_COLUMNS, extremes=False)
+    is_few, measures = x.width <= FEW_COLUMNS, classes(x)
+    as_values = Values(x.name, x.values, x.axis, slack=4 / 3 if is_few else FEW_COLUMNS, extremes=False)
     if is_few:
-        return Reading(x, classes(x), [_limited(as_values, _A_POINT / 2, 1 / 30)])
+        limit = 0.75 * _A_POINT
+        return Reading(x, measures, [_limited(as_values, limit, 0.1 * limit / measures[0].limit)])
     doubts: list[Measure] = [_limited(as_values, 30 * _A_POINT, x.width / np.mean([value.size for value in x.values]))]
     if x.positions == 1 and x.rare_logits.mean() > 0.9:  # each class may have a sigmoid of its own
         doubts.append(_limited(Scores(Link(x.name, x.axis, "sigmoid"), x.values), 4 * Scores.limit, 0))
-    return Reading(x, classes(x), doubts)
+    return Reading(x, measures, doubts)
 
 
 def _likely_features(x: Traits) -> Reading:
