@@ -28,6 +28,8 @@ class Classes(Measure):
     """KL divergence. `squashed` says that the output holds probabilities and not logits."""
 
     agreement_name, counts_answers = "top-1 agreement", True
+    _NET_PRIOR = 10 * NET_PRIOR
+    """Tokens are few beside pixels, and a class's count of them would be decided by two or three that change."""
 
     def __init__(self, name: str, examples: Sequence[Array], axis: int, squashed: bool) -> None:
         super().__init__(name)
@@ -40,7 +42,7 @@ class Classes(Measure):
 
         is_dense = examples[0].ndim > 2 and rows > 1
         self._tracked = width * (is_dense and width <= _MOST_TRACKED)
-        self.prior = np.append(0, np.full(2 * self._tracked, NET_PRIOR))
+        self.prior = np.append(0, np.full(2 * self._tracked, self._NET_PRIOR))
         # A timid model's answers can all change while its probabilities hardly do. It is judged as if it were bolder.
         self._sharpened, decided = 1.0, np.interp(np.log(width), *_DECIDED)
         while width <= _LARGEST_SHARPENED and unsure(self._sharpened) > (1 - decided) * (1 - 1 / width):
@@ -115,7 +117,7 @@ class Segmentation(Classes):
     """Classes at every pixel. Its agreement is the overlap of the two models' regions, for the class that has least."""
 
     agreement_name = "agreement in the worst class"
-    _LEAST_PIXELS = 20
+    _LEAST_PIXELS, _NET_PRIOR = 20, NET_PRIOR
 
     def __init__(self, name: str, examples: Sequence[Array], axis: int, squashed: bool) -> None:
         super().__init__(name, examples, axis, squashed)

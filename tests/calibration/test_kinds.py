@@ -279,3 +279,10 @@ def test_one_channel_far_below_zero_does_not_make_features_a_detector():
     x = RNG.standard_normal((60, 64, 20)) - 8 * (np.arange(64) == 3)[:, None]
     judge = judged("y = Identity(h)", "float[?,?,?] y", x)
     assert (judge.readings[0].measures[0].kind, judge.thin) == ("features", {})
+
+
+def test_a_few_near_ties_among_tokens_do_not_fail_a_faithful_model():
+    judge = judged(
+        "t = Transpose<perm=[0,2,1]>(h) y = Softmax(t)", "float[?,?,?] y", 9 * RNG.standard_normal((130, 60, 20))
+    )
+    assert excess(after(judge, lambda x: x + 0.1 * RNG.standard_normal(x.shape))) < 1
