@@ -58,7 +58,7 @@ class Classes(Measure):
         # Among few classes, none of the divergence goes to runners-up that decide nothing. But the answers that change
         # go with the root of the divergence times the doubt, so a model that is seldom unsure can bear more.
         self.limit = 0.02 if is_dense else 0.03
-        if width <= FEW_COLUMNS and (is_dense or self._usual_doubt > _SELDOM_UNSURE):
+        if width <= FEW_COLUMNS and not is_dense and self._usual_doubt > _SELDOM_UNSURE:
             self.limit = 0.015
 
     def _doubt(self, value: Array) -> float:
