@@ -13,6 +13,7 @@ Cost = Callable[[Op], Count]
 Choice = tuple[Curve, int]
 _WASTE = 0.005
 """The share of the whole cost that a plan may leave unspent."""
+_HALVINGS = 4
 _ALL = -1  # in place of a narrowing's option: every one of them, along a new first axis
 
 
@@ -184,7 +185,18 @@ class Allocator:
 
     def within(self, drift: float) -> Plan:
         """The cheapest plan whose predicted drift is at most this."""
-        return self._at(self._bisect(lambda plan: plan.drift > drift)[0])
+        best, over = map(self._at, self._bisect(lambda plan: plan.drift > drift))
+        # The plans that a rate reaches may be far apart, so look between those two as well.
+        low, high = best.saved, over.saved
+        for _ in range(_HALVINGS):
+            if high - low <= _WASTE * self._cost:
+                break
+            plan = self.saving(middle := (low + high) / 2)
+            if plan.drift <= drift:
+                best, low = plan, plan.saved
+            else:
+                high = middle
+        return best
 
     def frontier(self, plan: Plan) -> list[Plan]:
         """Plans on both sides of this one."""

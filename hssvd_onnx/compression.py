@@ -31,8 +31,8 @@ _PROBE_SAMPLES = 16, 96
 _CORRECTIONS, _REBUILDS = 6, 3
 _AIM = 0.985
 """A timed budget is aimed at a little short, for the noise in the next timing."""
-_CLOSE_ENOUGH = 0.75
-"""A search for the drift limit ends at a model that uses this much of it."""
+_SOUGHT, _CLOSE_ENOUGH = 0.92, 0.8
+"""A search for the drift limit aims at the first share of it, and ends at a model that uses the second."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,20 @@ def timed_share(original: Scene, graph: Graph) -> float:
     """How much of the original's time a graph takes on this machine."""
     before, after = time_graphs([original.graph, graph], original.trace.feed, seconds=1)
     return after / before
+
+
+def _next_goal(trials: Sequence[tuple[float, float]], stride: float) -> float:
+    """The predicted drift to try next, from each earlier build's and the share of the limit that it used.
+
+    The share follows a power of the prediction, often well under one, which the last two builds show.
+    """
+    (drift, used), power = trials[-1], 1.0
+    if len(trials) > 1 and trials[-2][0] != drift:
+        power = float(np.clip(np.log(used / trials[-2][1]) / np.log(drift / trials[-2][0]), 0.4, 1.5))
+    goal = drift * float(np.clip((_SOUGHT / used) ** (1 / power), 1 / stride, stride))
+    low = max((drift for drift, used in trials if used <= 1), default=0)
+    high = min((drift for drift, used in trials if used > 1), default=np.inf)
+    return goal if low < goal < high else float(np.sqrt(max(low, high / 100) * high))
 
 
 class Compressor:
@@ -135,25 +149,21 @@ class Compressor:
         economy = budgets.economies(budget, self.survey, self.survey.target, self._method.published)[0]
         allocator = Allocator(self.curves, economy)
         self._probe(allocator, lambda: allocator.within(goal))
-        best, low, high, stride = None, 0.0, np.inf, 4 if noisy else 50
+        best, trials, stride = None, list[tuple[float, float]](), 4 if noisy else 50
         for attempt in range(8 if noisy else 6):
             plan = allocator.within(goal)
             if plan.saved <= (best.plan.saved if best else 0) and (attempt or not plan.drift):
-                if np.isfinite(high) or allocator.most_saved() <= plan.saved:
+                if any(used > 1 for _, used in trials) or allocator.most_saved() <= plan.saved:
                     break
                 goal *= 4
                 continue
             graph = self.build(plan)
             if (used := check(graph)) <= 1:
-                best, low = Outcome(graph, plan, allocator, budget, self.survey.target), plan.drift
-            else:
-                high = plan.drift
-            if best and (_CLOSE_ENOUGH <= used <= 1 or attempt >= (5 if noisy else 2)):
+                best = Outcome(graph, plan, allocator, budget, self.survey.target)
+            if best and (_CLOSE_ENOUGH <= used <= 1 or attempt >= (5 if noisy else 3)):
                 break
-            # Where drift hardly follows the prediction, a third miss in a row calls for a longer step.
-            step = (0.9 / max(used, 1e-9)) ** (2 if not best and attempt > 1 else 1)
-            goal = (plan.drift or goal) * float(np.clip(step, 1 / stride, stride))
-            goal = goal if low < goal < high else float(np.sqrt(max(low, high / 100) * high))
+            trials.append((plan.drift or goal, max(used, 1e-9)))
+            goal = _next_goal(trials, stride)
         return best
 
     def build(self, plan: Plan, refit: bool = True) -> Graph:

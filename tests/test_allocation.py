@@ -47,3 +47,9 @@ def test_no_layer_gets_slower():
         Allocator(offers, Economy(macs, macs, lambda op: np.where(op.outputs == 20, 999, op.outputs))).saving(70).saved
         == 40
     )
+
+
+def test_a_drift_limit_reaches_the_options_that_no_rate_does():
+    """The middle option lies above the line between its neighbours."""
+    offers = [Listed("a", [100, 60, 0], [0, 0.7, 1])]
+    assert Allocator(offers, Economy(macs, macs, None)).within(0.8).saved == 40
