@@ -104,6 +104,7 @@ def test_a_shortcut_carries_the_identity():
     )
     assert_same(proto, with_shortcut, feed, 1e-4)
     assert error(proto, without, feed) > 0.01
+    assert list(hssvd_onnx.optimize(proto, method="kcpstack", shortcut=True).report.exact) == ["add_shortcuts"]
 
 
 def test_tucker_takes_its_ranks_from_both_sides_of_a_boundary():

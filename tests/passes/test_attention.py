@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from graphs import assert_same, built, error, feeds, model, ops, proposed, survey
+from graphs import SAMPLES, assert_same, built, error, feeds, model, ops, proposed, survey
 
-from hssvd_onnx import inspect, passes
+from hssvd_onnx import inspect, optimize, passes
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.passes import heads
 from hssvd_onnx.passes.query_key import fold_query_key
@@ -125,3 +125,10 @@ def test_the_keys_bias_is_dropped_only_where_the_softmax_ignores_it(masking, fol
     assert bool(fold_query_key(look(graph, feed, Cpu()))) == folds
     feed["gate"][..., 32:] = 0
     assert_same(original, graph.to_model(), feed)
+
+
+def test_the_rewrites_of_attention_keep_the_names_that_stored_reports_have():
+    narrow = optimize(attention(STYLES["separate"], width=4), feeds(40, x=(1, 64, 4)), flops=1)
+    assert list(narrow.report.exact) == ["fold_query_key"]
+    fused = optimize(SAMPLES / "transformer.onnx", feeds(40, images=(1, 1, 28, 28)), method="narrow", flops=0.6)
+    assert "unfuse_projections" in fused.report.exact
