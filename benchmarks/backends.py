@@ -14,8 +14,8 @@ from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import CORES, Session, parallel
 from hssvd_onnx.graph.trace import made_up_feed, trace
-from hssvd_onnx.graph.weights import trainable
-from hssvd_onnx.training.network import Network
+from hssvd_onnx.training.interpreter import Network
+from hssvd_onnx.training.weights import trainable
 
 
 def main() -> None:

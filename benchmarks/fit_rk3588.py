@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import nnls
 
+from hssvd_onnx.analysis.model import look
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.trace import made_up_feed
-from hssvd_onnx.passes.scene import look
 from hssvd_onnx.targets.rk3588 import LAYER_US, Rk3588
 
 TERMS = ("layer", "NPU cycle", "DDR cycle", "value through a lookup-table activation")

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from hssvd_onnx.errors import BudgetError, DataError, HssvdError, ModelError, ToolkitError, UsageError
 
 if TYPE_CHECKING:
-    from hssvd_onnx.calibration.images import Preprocessing
-    from hssvd_onnx.exporting import export
-    from hssvd_onnx.finetuning import finetune
-    from hssvd_onnx.inspection import inspect
-    from hssvd_onnx.page import to_html
-    from hssvd_onnx.pipeline import optimize
-    from hssvd_onnx.report import Report, to_json
-    from hssvd_onnx.sweeping import sweep
-    from hssvd_onnx.verification import verify
+    from hssvd_onnx.api.export import export
+    from hssvd_onnx.api.finetune import finetune
+    from hssvd_onnx.api.inspect import inspect
+    from hssvd_onnx.api.optimize import optimize
+    from hssvd_onnx.api.sweep import sweep
+    from hssvd_onnx.api.verify import verify
+    from hssvd_onnx.data.images import Preprocessing
+    from hssvd_onnx.reporting.html import to_html
+    from hssvd_onnx.reporting.schema import Report, to_json
 
 # onnxruntime reads this when it is imported, here and in the processes that we start.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -39,16 +39,16 @@ __all__ = [
     "verify",
 ]
 _HOMES = {
-    "Preprocessing": "calibration.images",
-    "Report": "report",
-    "export": "exporting",
-    "finetune": "finetuning",
-    "inspect": "inspection",
-    "optimize": "pipeline",
-    "sweep": "sweeping",
-    "to_html": "page",
-    "to_json": "report",
-    "verify": "verification",
+    "Preprocessing": "data.images",
+    "Report": "reporting.schema",
+    "export": "api.export",
+    "finetune": "api.finetune",
+    "inspect": "api.inspect",
+    "optimize": "api.optimize",
+    "sweep": "api.sweep",
+    "to_html": "reporting.html",
+    "to_json": "reporting.schema",
+    "verify": "api.verify",
 }
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from onnx import ModelProto
 
+from hssvd_onnx.analysis.model import Selection
 from hssvd_onnx.arrays import Shape
-from hssvd_onnx.calibration.images import Preprocessing
+from hssvd_onnx.data.images import Preprocessing
 from hssvd_onnx.errors import UsageError, one_of
-from hssvd_onnx.passes.scene import Selection
 from hssvd_onnx.targets import Target, check_dtype
 
 _TAKEN_BY = {"ranks": ("hssvd", "kcpstack", "htt"), "mse": ("hssvd",), "alpha": ("htt",), "shortcut": ("kcpstack",)}

@@ -7,16 +7,16 @@ import onnx
 import onnxruntime as ort
 from onnx import numpy_helper
 
-from hssvd_onnx.calibration.judge import Judge
-from hssvd_onnx.calibration.samples import Dataset
+from hssvd_onnx.analysis.model import look
+from hssvd_onnx.compression.calibrate import survey_of
+from hssvd_onnx.compression.methods import METHODS
+from hssvd_onnx.data.dataset import Dataset
+from hssvd_onnx.drift.evaluator import Judge
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.methods import METHODS
 from hssvd_onnx.options import Options
-from hssvd_onnx.passes.offer import Draft
-from hssvd_onnx.passes.scene import look
-from hssvd_onnx.progress import silent
-from hssvd_onnx.surveying import survey_of
+from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.system.progress import silent
 from hssvd_onnx.targets import Cpu
 
 SAMPLES = Path(__file__).parent.parent / "samples"

@@ -24,7 +24,7 @@ import tables
 import torch
 from task import Task
 
-from hssvd_onnx.calibration.drift import worst
+from hssvd_onnx.drift.results import worst
 
 MOST_LOSS, LEAST_SHRINKING, SHRUNK = 1.5, 2 / 3, 0.95
 TASKS = {task.name: task for task in (*garments.TASKS, *tables.TASKS, *scenes.TASKS)}

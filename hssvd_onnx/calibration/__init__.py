@@ -1,1 +1,1 @@
-"""Reading sample inputs, and learning from them how a model behaves."""
+"""Running a model on the samples to learn what each layer reads, and how much its errors matter."""

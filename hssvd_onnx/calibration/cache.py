@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
+from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.calibration.statistics import LayerStatistics, Statistics
 from hssvd_onnx.errors import UsageError
-from hssvd_onnx.files import atomic
-from hssvd_onnx.graph.layers import Layer
-from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.linalg.moments import Weighting
+from hssvd_onnx.system.files import atomic
 
 MOST_BYTES = 2**32
 _FORMAT = 2

@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 from onnx import version_converter
 
+from hssvd_onnx.analysis.geometry import Window
 from hssvd_onnx.arrays import Feed, Shape
 from hssvd_onnx.errors import ModelError, one_line
-from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.runtime import Session, describe, extract
 from hssvd_onnx.graph.trace import Trace, trace
-from hssvd_onnx.graph.window import Window
 
 _OPSET = 17
 

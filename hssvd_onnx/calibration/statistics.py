@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array, Feed, Shape, is_float
 from hssvd_onnx.calibration.gradients import Gradients
-from hssvd_onnx.calibration.judge import Judge
-from hssvd_onnx.calibration.padding import Padding
+from hssvd_onnx.data.padding import Padding
+from hssvd_onnx.drift.evaluator import Judge
 from hssvd_onnx.errors import ModelError
-from hssvd_onnx.graph.layers import Layer
-from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session, parallel
 from hssvd_onnx.linalg.moments import Moments, Weighting, by_group
-from hssvd_onnx.progress import Progress, track
+from hssvd_onnx.system.progress import Progress, track
 
 _ROWS = 4096, 16384
 _TEMPER, _FLOOR = 0.75, 0.2

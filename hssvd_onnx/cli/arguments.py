@@ -6,9 +6,9 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
+from hssvd_onnx.cli.plugins import load
 from hssvd_onnx.errors import UsageError
-from hssvd_onnx.files import cache_folder
-from hssvd_onnx.plugins import load
+from hssvd_onnx.system.files import cache_folder
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ def shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
 
 def data_options(given: dict[str, Any]) -> dict[str, Any]:
     """The fields of `Inputs`, from a command's parameters."""
-    from hssvd_onnx.calibration.images import Preprocessing
+    from hssvd_onnx.data.images import Preprocessing
 
     mean, std = (None if given[name] is None else numbers(f"--{name}", given[name], float) for name in ("mean", "std"))
     return {

@@ -9,10 +9,10 @@ import hssvd_onnx
 from hssvd_onnx.cli import arguments as arg
 from hssvd_onnx.cli.terminal import progress_bar, say
 from hssvd_onnx.errors import BudgetError, UsageError
-from hssvd_onnx.files import atomic, check_outputs
+from hssvd_onnx.system.files import atomic, check_outputs
 
 if TYPE_CHECKING:
-    from hssvd_onnx.exporting import ExportOptions
+    from hssvd_onnx.api.export import ExportOptions
 
 app = typer.Typer(help=hssvd_onnx.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -253,8 +253,8 @@ def export(
 ) -> None:
     """Build an RKNN model, and check it on the simulator."""
     given = dict(locals())
+    from hssvd_onnx.api.export import run
     from hssvd_onnx.cli import summary
-    from hssvd_onnx.exporting import run
 
     options = _export_options(given)
     _check_files(given, [output], ".json")
@@ -265,8 +265,8 @@ def export(
 
 
 def _deploy(given: dict[str, Any]) -> None:
+    from hssvd_onnx.api.deploy import deploy
     from hssvd_onnx.cli import summary
-    from hssvd_onnx.deploying import deploy
     from hssvd_onnx.options import Options
 
     model, output, how = given["model"], given["output"], _export_options(given)
@@ -282,7 +282,7 @@ def _deploy(given: dict[str, Any]) -> None:
 def _export_options(given: dict[str, Any]) -> "ExportOptions":
     import onnxruntime
 
-    from hssvd_onnx.exporting import ExportOptions
+    from hssvd_onnx.api.export import ExportOptions
 
     onnxruntime.set_default_logger_severity(3)  # constant folding starts sessions whose warnings we can't reach
     return ExportOptions(

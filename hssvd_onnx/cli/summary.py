@@ -9,24 +9,24 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hssvd_onnx import figures
-from hssvd_onnx.calibration.drift import OutputDrift, excess, over_limit
+from hssvd_onnx.api.export import ExportReport
+from hssvd_onnx.api.inspect import Inspection
+from hssvd_onnx.api.verify import Verification
 from hssvd_onnx.cli.terminal import printable
-from hssvd_onnx.exporting import ExportReport
-from hssvd_onnx.figures import si
-from hssvd_onnx.inspection import Inspection
-from hssvd_onnx.report import FinetuneReport, Report, Sweep
-from hssvd_onnx.verification import Verification
+from hssvd_onnx.drift.results import OutputDrift, excess, over_limit
+from hssvd_onnx.reporting import tables
+from hssvd_onnx.reporting.schema import FinetuneReport, Report, Sweep
+from hssvd_onnx.reporting.tables import si
 
 _MOST_OUTPUTS = 6
 
 
 def optimized(report: Report, path: Path, judged: bool = True) -> None:
     """Unless `judged`, the drift is left to the export's summary."""
-    _table(*figures.totals(report))
+    _table(*tables.totals(report))
     _drifts(report.outputs if judged else [], report.held_out)
     if report.training:
-        _line(figures.trained(report.training))
+        _line(tables.trained(report.training))
     forms = Counter(layer.form for layer in report.layers)
     _line("Layers: " + (", ".join(f"{count} {form}" for form, count in forms.most_common()) or "none with weights"))
     if report.exact:
@@ -92,18 +92,18 @@ def exported(report: ExportReport, path: Path) -> None:
 def finetuned(report: FinetuneReport, path: Path) -> None:
     _drifts(report.before, report.held_out, "before: ")
     _drifts(report.outputs, report.held_out, "after: ")
-    _line(figures.trained(report.training))
+    _line(tables.trained(report.training))
     _line(f"Wrote {path}")
     if excess(report.outputs) > 1:
         _notes([over_limit(report.outputs)])
 
 
 def swept(sweep: Sweep) -> None:
-    if table := figures.points(sweep):
+    if table := tables.points(sweep):
         _table(*table)
     reasons = (point.reason for point in sweep.points if point.reason)
     _notes(dict.fromkeys([*reasons, *(note for x in sweep.points if x.report for note in x.report.notes)]))
-    _line(figures.verdict(sweep))
+    _line(tables.verdict(sweep))
     for point in (point for point in sweep.points if point.file):
         _line(f"Wrote {point.file}")
 
@@ -111,7 +111,7 @@ def swept(sweep: Sweep) -> None:
 def _drifts(drifts: Sequence[OutputDrift], samples: int, source: str = "") -> None:
     worst = sorted(drifts, key=lambda drift: -drift.upper / drift.limit)[:_MOST_OUTPUTS]
     if worst:
-        _table(*figures.drifts([drift for drift in drifts if drift in worst], samples, source))
+        _table(*tables.drifts([drift for drift in drifts if drift in worst], samples, source))
     if len(drifts) > len(worst):
         _line(f"and {len(drifts) - len(worst)} outputs that are further from their limits")
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hssvd_onnx.progress import Progress
+from hssvd_onnx.system.progress import Progress
 
 
 def printable(text: str) -> str:

@@ -13,10 +13,10 @@ from onnx.external_data_helper import load_external_data_for_tensor, uses_extern
 from onnx.inliner import inline_local_functions
 
 from hssvd_onnx.errors import ModelError, one_line
-from hssvd_onnx.files import SIGNATURE_BYTES, atomic, signed
-from hssvd_onnx.graph.layers import holds_layers
-from hssvd_onnx.graph.model import Graph, without
+from hssvd_onnx.graph.graph import Graph, without
 from hssvd_onnx.graph.node import bodies, nested
+from hssvd_onnx.graph.operators import holds_layers
+from hssvd_onnx.system.files import SIGNATURE_BYTES, atomic, signed
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 MAX_DEPTH, MAX_NODES, MAX_VALUES = 24, 500_000, 16 * 10**9

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from hssvd_onnx.arrays import Shape
-from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 
 

@@ -16,10 +16,10 @@ from onnx import helper, numpy_helper
 
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.errors import ModelError, UsageError, one_line, one_of
-from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.noise import RANDOM, fixed_noise
-from hssvd_onnx.memory import release
+from hssvd_onnx.system.memory import release
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -10,7 +10,7 @@ from onnx import shape_inference
 
 from hssvd_onnx.arrays import Array, Feed, Shape, is_float
 from hssvd_onnx.errors import ModelError, UsageError
-from hssvd_onnx.graph.model import Graph, declared_shape, element_type
+from hssvd_onnx.graph.graph import Graph, declared_shape, element_type
 from hssvd_onnx.graph.runtime import Session, extract
 
 _SMALL = 16

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array
+from hssvd_onnx.calibration.activations import Tape
+from hssvd_onnx.calibration.model import Survey
 from hssvd_onnx.calibration.statistics import draw
-from hssvd_onnx.calibration.tape import Tape
-from hssvd_onnx.calibration.views import FOLDS
-from hssvd_onnx.graph.layers import Layer
+from hssvd_onnx.data.views import FOLDS
 from hssvd_onnx.graph.runtime import parallel
 from hssvd_onnx.linalg.moments import by_group
 from hssvd_onnx.linalg.regression import Regression
 from hssvd_onnx.linalg.selection import narrowed
-from hssvd_onnx.passes.offer import Draft, Survey
+from hssvd_onnx.passes.state import Draft
 
 _MEMORY = 2**30
 """Bytes of activations in flight, and a quarter of it for one layer's patches."""

@@ -13,7 +13,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from scipy.optimize import nnls
 
 from hssvd_onnx.arrays import Array, Count, Feed
-from hssvd_onnx.graph.model import Graph
+from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.targets.base import Op
 from hssvd_onnx.targets.cpu import Cpu

@@ -8,7 +8,7 @@ import numpy as np
 
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.errors import DataError
-from hssvd_onnx.files import atomic
+from hssvd_onnx.system.files import atomic
 
 
 @dataclass

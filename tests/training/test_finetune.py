@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import hssvd_onnx
 from hssvd_onnx import DataError, ModelError, UsageError
-from hssvd_onnx.training import loop
+from hssvd_onnx.training import trainer
 
 X = np.random.default_rng(1).standard_normal((600, 64), np.float32)
 FRESH = feeds(1, 7, x=(300, 64))[0]
@@ -27,8 +27,8 @@ def clock(monkeypatch):
             cls.now += 0.01
             return cls.now
 
-    monkeypatch.setattr(loop, "time", Clock)
-    monkeypatch.setattr("hssvd_onnx.training.distil.time", Clock)
+    monkeypatch.setattr(trainer, "time", Clock)
+    monkeypatch.setattr("hssvd_onnx.training.distill.time", Clock)
 
 
 def stored(proto):
@@ -61,8 +61,8 @@ def test_a_model_that_cannot_be_improved_comes_back_unchanged():
 
 
 def test_training_that_diverges_stops_early_and_loses_nothing(monkeypatch):
-    monkeypatch.setattr(loop, "_RATE", 1e3)
-    monkeypatch.setattr(loop, "_MOST_RATE", 1e3)
+    monkeypatch.setattr(trainer, "_RATE", 1e3)
+    monkeypatch.setattr(trainer, "_MOST_RATE", 1e3)
     trained, report = hssvd_onnx.finetune(small(), mlp(), X, time="4s")
     assert report.training.seconds < 2
     assert error(mlp(), trained, FRESH) == error(mlp(), small(), FRESH)
@@ -167,6 +167,6 @@ def test_bad_jobs_are_refused(monkeypatch):
         hssvd_onnx.finetune(small(), mlp(name="other"), X)
     with pytest.raises(DataError, match="too few samples"):
         hssvd_onnx.finetune(small(), mlp(), X[:8])
-    monkeypatch.setattr("hssvd_onnx.finetuning.find_spec", lambda name: None)
+    monkeypatch.setattr("hssvd_onnx.training.entry.find_spec", lambda name: None)
     with pytest.raises(UsageError, match="needs PyTorch"):
         hssvd_onnx.optimize(mlp(), X, flops=0.5, finetune="1m")

@@ -1,0 +1,1 @@
+"""Finding a graph's layers, attention blocks, channel groups and other structure."""

@@ -1,0 +1,84 @@
+"""A graph as passes see it: with its layers found, and its shapes known."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from hssvd_onnx.analysis.discontinuities import deciding_shapes
+from hssvd_onnx.analysis.layers import Layer, Refusal, find_layers
+from hssvd_onnx.analysis.op_shapes import census
+from hssvd_onnx.analysis.sites import find_sites
+from hssvd_onnx.arrays import Feed
+from hssvd_onnx.errors import UsageError
+from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.trace import Trace, trace
+from hssvd_onnx.targets.base import Op, Target
+
+_PART = re.compile(r"(.+)/(query|key|value|shared|rows|factor\d+)(_\d+)?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The layers that the user lets us change."""
+
+    skip: Sequence[str] = ()
+    only: Sequence[str] = ()
+
+    def allows(self, name: str) -> bool:
+        wanted = not self.only or any(matches(name, pattern) for pattern in self.only)
+        return wanted and not any(matches(name, pattern) for pattern in self.skip)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A layer's own name always matches, brackets and all, and so do the parts that a rewrite has made of it."""
+    part = _PART.fullmatch(name)
+    return name == pattern or fnmatchcase(name, pattern) or (part is not None and matches(part[1], pattern))
+
+
+@dataclass(frozen=True)
+class Scene:
+    graph: Graph
+    trace: Trace
+    ops: Mapping[Node, Op]
+    layers: Sequence[Layer]
+    """Those that may be changed, in graph order."""
+    frozen: Sequence[Layer]
+    refusals: Sequence[Refusal]
+    selection: Selection
+    target: Target
+
+    def op(self, layer: Layer) -> Op:
+        return self.ops[layer.nodes[0]]
+
+    def check_globs(self) -> None:
+        names = [x.name for group in (self.layers, self.frozen, self.refusals, self.ops) for x in group]
+        for pattern in (*self.selection.skip, *self.selection.only):
+            if not any(matches(name, pattern) for name in names):
+                raise UsageError(f"no layer's name matches {pattern!r}: `hssvd-onnx inspect` lists them")
+
+    @property
+    def others(self) -> list[Layer]:
+        """The tables and cells."""
+        sites = list(find_sites(self.graph, list(self.ops)))
+        pinned = deciding_shapes(self.graph, self.trace, [site.nodes[0] for site in (*self.layers, *sites)])
+        return [site for site in sites if site.nodes[0] not in pinned]
+
+    def of(self, graph: Graph) -> "Scene":
+        """The same view of an edited graph."""
+        return look(graph, self.trace.feed, self.target, self.selection)
+
+
+def look(graph: Graph, feed: Feed, target: Target, selection: Selection = Selection()) -> Scene:
+    graph.prune()
+    shapes, (found, refusals) = trace(graph, feed), find_layers(graph)
+    ops = census(graph, shapes, found)
+    layers = [layer for layer in found if layer.nodes[0] in ops]
+    refusals += [Refusal(x.name, x.op, "it doesn't depend on the inputs") for x in found if x.nodes[0] not in ops]
+    pinned = deciding_shapes(graph, shapes, [layer.nodes[0] for layer in layers])
+    refusals += [Refusal(x.name, x.op, "later shapes depend on its values") for x in layers if x.nodes[0] in pinned]
+    layers = [layer for layer in layers if layer.nodes[0] not in pinned]
+    allowed = [layer for layer in layers if selection.allows(layer.name)]
+    frozen = [layer for layer in layers if not selection.allows(layer.name)]
+    return Scene(graph, shapes, ops, allowed, frozen, refusals, selection, target)

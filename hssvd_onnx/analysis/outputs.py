@@ -1,0 +1,88 @@
+"""What the graph proves about an output: the operators that its values come from, and the axis of its channels."""
+
+import math
+from collections.abc import Mapping
+
+from hssvd_onnx.arrays import Shape
+from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.node import Node
+
+LINEAR = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
+SQUASHING = {"Sigmoid", "HardSigmoid", "Softmax"}
+DECIDING = {"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Sign"}
+_NORMALISING = {"LayerNormalization", "RMSNormalization", "LpNormalization", "com.microsoft.SkipLayerNormalization"}
+_RESHAPING = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+_PASSING = {
+    *_RESHAPING,
+    *("Identity", "Cast", "Dropout", "Transpose", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Expand"),
+    *("Tile", "Pad", "Resize", "Upsample", "DepthToSpace", "Clip", "Neg", "BatchNormalization", "Div"),
+    *("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax", "ReduceSum"),
+}
+"""Operators that move, pool or scale their first input."""
+_JOINING = {"Concat", "Add", "Sub", "Mul", "Sum", "Mean", "Where"}
+_UNRELATED = {"Shape", "Size", "Constant", "ConstantOfShape", "Range", "Equal", "Not"}
+
+
+def sources(graph: Graph, name: str) -> list[Node]:
+    """The nodes that made a tensor's values, which have only been moved, pooled, scaled and joined since."""
+    found: dict[Node, None] = {}
+    names, seen = [name], {name}
+    while names:
+        node = graph.producers.get(names.pop())
+        if node is None or node.op in _UNRELATED:
+            continue
+        if node.op in _JOINING or (node.op in _PASSING and not normalises(graph, node)):
+            reads = node.inputs[node.op == "Where" :] if node.op in _JOINING else node.inputs[:1]
+            names += [read for read in reads if read not in seen]
+            seen.update(reads)
+        else:
+            found[node] = None
+    return list(found)
+
+
+def normalises(graph: Graph, node: Node) -> bool:
+    """Whether a node divides a tensor by a measure of its own length."""
+    if node.op != "Div":
+        return node.op in _NORMALISING
+    makers = graph.upstream(node.inputs[1:], node.inputs[:1])
+    return any(node.inputs[0] in maker.reads and maker.op in ("Pow", "Mul", "ReduceL2", "Abs") for maker in makers)
+
+
+def softmax_axis(graph: Graph, node: Node) -> int:
+    return int(node.attributes.get("axis", -1 if graph.opset >= 13 else 1))
+
+
+def channel_axis_of(graph: Graph, shapes: Mapping[str, Shape], name: str) -> int | None:
+    """Where the channels of the last layer have ended up, if that can be followed and they are still there."""
+    path = []
+    while (node := graph.producers.get(name)) and node.op not in (*LINEAR, *_NORMALISING, "Softmax", "Concat"):
+        reads = [read for read in node.inputs if read in shapes and not graph.is_constant(read)]
+        if not reads:
+            return None
+        path.append((node, shapes[name]))
+        name = max(reads, key=lambda read: math.prod(shapes[read])) if node.op in _JOINING else reads[0]
+        if node.op in ("LSTM", "GRU"):
+            return None
+    if node is None or not (shape := shapes[name]):
+        return None
+    axis: int | None = softmax_axis(graph, node) if node.op == "Softmax" else 1 if node.op.startswith("Conv") else -1
+    if node.op == "Concat":  # a part whose one channel has been reshaped away says nothing
+        axes = (channel_axis_of(graph, shapes, read) for read in node.inputs if not graph.is_constant(read))
+        axis = next((a for a in axes if a is not None and (a or shape[a] > 1)), None)
+    for node, after in reversed(path):
+        if axis is None:
+            break
+        axis, shape = _followed(node, axis % len(shape), shape, after), after
+    return None if axis is None else axis % len(shape)
+
+
+def _followed(node: Node, axis: int, before: Shape, after: Shape) -> int | None:
+    if node.op == "Transpose":
+        return list(node.attributes.get("perm") or range(len(before))[::-1]).index(axis)
+    if node.op in _RESHAPING:  # where anchors and their values share the channels, it is the values that count
+        inner = [a for a in range(len(after)) if math.prod(after[a + 1 :]) == math.prod(before[axis + 1 :])]
+        return next((a for a in inner if (after[a] > 1) == (before[axis] > 1)), None)
+    if len(before) == len(after):
+        return axis
+    same = [a for a, size in enumerate(after) if size == before[axis]]
+    return min(same, key=lambda a: abs(a - axis), default=None)

@@ -1,0 +1,54 @@
+"""`verify`: how far one model's outputs are from another's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hssvd_onnx.arrays import is_float
+from hssvd_onnx.compression.reference import load_reference
+from hssvd_onnx.data.readers import Calibration
+from hssvd_onnx.drift.results import OutputDrift, excess
+from hssvd_onnx.drift.rounding import as_tensors, relative_change
+from hssvd_onnx.errors import DataError
+from hssvd_onnx.graph.graph import check_interfaces
+from hssvd_onnx.graph.io import ModelSource, load_graph
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.graph.trace import made_up_feeds
+from hssvd_onnx.options import Inputs
+from hssvd_onnx.passes.float16 import ROUNDING
+
+_MADE_UP = 4
+
+
+@dataclass(frozen=True)
+class Verification:
+    passed: bool
+    held_out: int
+    outputs: list[OutputDrift]
+    relative_change: float | None
+    """Without data: the worst output's change on made-up inputs. They can only show that a rewrite is exact."""
+
+
+def verify(
+    original: ModelSource, optimized: ModelSource, calibration: Calibration = None, **options: Any
+) -> Verification:
+    """`options` are the fields of `Inputs`."""
+    reference, other = load_reference(original, calibration, how := Inputs(**options)), load_graph(optimized)
+    check_interfaces(reference.graph, other)
+    if judge := reference.judge:
+        if judge.unseen and judge.watched(other) != judge.session.wanted:
+            raise DataError(
+                f"too few held-out samples show the rare events in {judge.unseen[0]!r}, and the other model lacks the "
+                "tensor that comes before them: give more samples of those events"
+            )
+        drifts = judge.measure(judge.open(other))
+        return Verification(excess(drifts) <= 1, len(judge.data.held_out), drifts, None)
+    feeds = made_up_feeds(reference.graph, reference.session, how.input_shapes, _MADE_UP)
+    answers = [as_tensors(reference.session(feed)) for feed in feeds]
+    for name in reference.graph.outputs:
+        values = np.concatenate([answer[name].ravel() for answer in answers])
+        if is_float(values) and len(np.unique(values)) == 1 and (values[0] in (0, 1) or not np.isfinite(values[0])):
+            raise DataError(f"on made-up inputs {name!r} is always {values[0]:g}, which checks nothing: give --calib")
+    change = relative_change(reference.session, Session(other), feeds)
+    return Verification(change <= ROUNDING, 0, [], min(change, 1e30))

@@ -1,0 +1,42 @@
+"""A model with the statistics of its layers: all that a lossy pass knows when it makes its proposals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hssvd_onnx.analysis.layers import Layer
+from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.calibration.settings import Settings
+from hssvd_onnx.calibration.statistics import Statistics
+from hssvd_onnx.data.padding import Padding
+from hssvd_onnx.linalg.moments import Weighting
+
+
+@dataclass(frozen=True)
+class Survey(Scene):
+    """What a lossy pass knows when it makes its offers."""
+
+    sites: Sequence[Layer]
+    """The layers, tables and cells that may be changed, in graph order."""
+    statistics: Statistics
+    samples: Sequence[Feed]
+    settings: Settings
+    padding: Padding | None = None
+
+    def weightings(self, layer: Layer) -> list[Weighting]:
+        """One for each group. Without data, all errors count alike."""
+        if layer.name in self.statistics.layers:
+            return self.statistics.layers[layer.name].groups
+        return [Weighting.plain(weight, layer.window.kernel) for weight in np.split(layer.weight, layer.groups)]
+
+    def weighting(self, layer: Layer) -> Weighting:
+        """Of a layer that has one group."""
+        return self.weightings(layer)[0]
+
+    def steps(self, channels: int, most: int = 48) -> Array:
+        """The ranks or widths to offer below `channels`."""
+        step = self.target.rank_step(channels)
+        step *= max(-(-channels // (step * most)), 1)
+        return np.arange(step, channels, step)

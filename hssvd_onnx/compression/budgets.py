@@ -1,0 +1,50 @@
+"""What each budget counts, and what the allocator trades drift against while meeting it."""
+
+from collections.abc import Iterable
+
+from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.op_shapes import count_parameters
+from hssvd_onnx.arrays import Count
+from hssvd_onnx.compression.allocator import Cost, Economy
+from hssvd_onnx.targets.base import Op, Target
+
+_SPEED = 0.5
+"""Under `--flops`, the part of the price that is time: of two ways to save MACs, the faster one is worth more."""
+
+
+def macs(op: Op) -> Count:
+    return op.macs
+
+
+def parameters(op: Op) -> Count:
+    return (op.weights if op.stored is None else op.stored) + op.outputs * op.copies * (op.kind in ("conv", "linear"))
+
+
+def timer(target: Target) -> Cost:
+    return lambda op: target.time(op) * op.repeats
+
+
+def cost_of(budget: str, target: Target) -> Cost:
+    return {"flops": macs, "size": parameters}.get(budget) or timer(target)
+
+
+def total(cost: Cost, ops: Iterable[Op]) -> float:
+    return float(sum(map(cost, ops)))
+
+
+def spent(budget: str, scene: Scene, target: Target) -> float:
+    return (
+        count_parameters(scene.graph, target)
+        if budget == "size"
+        else total(cost_of(budget, target), scene.ops.values())
+    )
+
+
+def economies(budget: str, scene: Scene, target: Target, published: bool) -> list[Economy]:
+    """The economy to use, and then the one to fall back on if that can't meet the budget."""
+    cost, time = cost_of(budget, target), timer(target)
+    plain = Economy(cost, cost, None if published or budget == "size" else time)
+    if published or budget != "flops":
+        return [plain]
+    all_macs, all_time = (max(total(part, scene.ops.values()), 1) for part in (cost, time))
+    return [Economy(cost, lambda op: (1 - _SPEED) * op.macs / all_macs + _SPEED * time(op) / all_time, time), plain]

@@ -1,0 +1,225 @@
+"""The lossy stage: propose, allocate and probe, then rewrite and refit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.op_shapes import count_parameters
+from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.compression import budgets
+from hssvd_onnx.compression.allocator import Allocator, Economy, Plan
+from hssvd_onnx.compression.methods import Method
+from hssvd_onnx.compression.sensitivity import Prober
+from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.errors import BudgetError
+from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.runtime import parallel
+from hssvd_onnx.passes.candidates import Curve, Narrowing, Offer
+from hssvd_onnx.passes.factorization.low_rank import LowRank, Whole
+from hssvd_onnx.passes.refit import Refit
+from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.system.progress import Progress, track
+from hssvd_onnx.targets.base import Target
+from hssvd_onnx.targets.timing import TimedCpu, time_graphs
+
+_PROBE_MACS, _PROBE_NODES = 3e10, 1e5
+"""Each probe runs on as many samples as both of these buy, within the bounds below."""
+_PROBE_SAMPLES = 16, 96
+_CORRECTIONS, _REBUILDS = 6, 3
+_AIM = 0.985
+"""A timed budget is aimed at a little short, for the noise in the next timing."""
+_SOUGHT, _CLOSE_ENOUGH = 0.92, 0.8
+"""A search for the drift limit aims at the first share of it, and ends at a model that uses the second."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    graph: Graph
+    plan: Plan
+    allocator: Allocator
+    budget: str
+    """What the allocator counted, if it had a choice, and on which target."""
+    target: Target
+
+
+def timed_share(original: Scene, graph: Graph) -> float:
+    """How much of the original's time a graph takes on this machine."""
+    before, after = time_graphs([original.graph, graph], original.trace.feed, seconds=1)
+    return after / before
+
+
+def _next_goal(trials: Sequence[tuple[float, float]], stride: float) -> float:
+    """The predicted drift to try next, from each earlier build's and the share of the limit that it used.
+
+    The share follows a power of the prediction, often well under one, which the last two builds show.
+    """
+    (drift, used), power = trials[-1], 1.0
+    if len(trials) > 1 and trials[-2][0] != drift:
+        power = float(np.clip(np.log(used / trials[-2][1]) / np.log(drift / trials[-2][0]), 0.4, 1.5))
+    goal = drift * float(np.clip((_SOUGHT / used) ** (1 / power), 1 / stride, stride))
+    low = max((drift for drift, used in trials if used <= 1), default=0)
+    high = min((drift for drift, used in trials if used > 1), default=np.inf)
+    return goal if low < goal < high else float(np.sqrt(max(low, high / 100) * high))
+
+
+class Compressor:
+    def __init__(self, survey: Survey, method: Method, judge: Judge | None, seed: int, progress: Progress) -> None:
+        self.survey, self._method, self._seed, self._progress = survey, method, seed, progress
+        self.curves: list[Curve] = [Whole(survey, site, method.published) for site in survey.sites]
+        proposals = [proposal for propose in method.proposals for proposal in propose(survey)]
+        with threadpool_limits(1):
+            results = parallel(lambda proposal: proposal(), proposals)
+            for _, curves in zip(track(proposals, "decomposing", progress), results, strict=True):
+                self.curves += [curve for curve in curves if len(curve.ranks)]
+        self._prober, self._hurried = None, False
+        self._allocators: dict[str, list[Allocator]] = {}
+        if judge and survey.samples and method.learns == "gradients":
+            affordable = _PROBE_MACS / max(budgets.total(budgets.macs, survey.ops.values()), 1)
+            affordable = min(affordable, _PROBE_NODES / len(survey.ops))
+            samples = survey.samples[-int(np.clip(affordable, *_PROBE_SAMPLES)) :]
+            self._prober = Prober(survey, self.curves, judge, samples)
+        else:
+            for curve in self.curves:
+                curve.drift = curve.drift / max(curve.energy, 1e-30)
+
+    def hurry(self, budget: str, shares: Sequence[float], original: Scene) -> None:
+        """Get ready for many budgets: probe once for all of them, and from now on refit on fewer samples."""
+        (whole, now), allocator = self._spent(budget, original), self._allocators_for(budget)[0]
+        for share in np.quantile(shares, [0.5, 0.15, 0.85]):
+            self._probe(allocator, partial(allocator.saving, now - share * whole), rounds=1)
+        self._hurried = True
+
+    def to_budget(self, budget: str, share: float, original: Scene) -> Outcome:
+        """The least drift that keeps at most this share of what `original` costs."""
+        timed, (whole, now) = self._is_timed(budget), self._spent(budget, original)
+
+        def kept(plan: Plan) -> float:
+            if timed:
+                return timed_share(original, self.build(plan, refit=False))
+            return self._parameters(plan) / whole if budget == "size" else (now - plan.saved) / whole
+
+        if timed:  # the cost model doesn't know what the runtime would have done to the original by itself
+            whole = now / timed_share(original, self.survey.graph)
+        for allocator in self._allocators_for(budget):
+            needed = now - share * whole
+            if not self._hurried and (timed or allocator.most_saved() >= needed):
+                self._probe(allocator, partial(allocator.saving, needed))
+            # The allocator's sums miss a few biases and shapes, and its times are a model: check, and correct.
+            tried: dict[Plan, float] = {}
+            for _ in range(_CORRECTIONS):
+                plan = allocator.saving(needed)
+                tried[plan] = result = kept(plan)
+                wasteful = timed and result < 0.96 * share and needed > 0
+                if not wasteful and (result <= share or plan.saved < needed):
+                    break
+                needed = plan.saved + (result - share * (_AIM if timed else 1)) * whole + 1
+            if not (fitting := [plan for plan, result in tried.items() if result <= share]):
+                continue
+            plan = min(fitting, key=lambda plan: plan.drift)
+            for _ in range(_REBUILDS):
+                graph = self.build(plan)
+                if timed:  # a refit may add biases, and a plan may have been timed luckily
+                    tried[plan] = timed_share(original, graph)
+                if tried[plan] <= share:
+                    return Outcome(graph, plan, allocator, budget, self._target(budget))
+                plan = allocator.saving(plan.saved + (tried[plan] - _AIM * share) * whole + 1)
+            tried = {plan: result for plan, result in tried.items() if result > share}
+        slower = " without making a layer slower" if budget == "flops" and not self._method.published else ""
+        if all(isinstance(curve, Whole) for curve in self.curves):
+            slower = ", since no layer can be changed (`hssvd-onnx inspect` says why)"
+        least = np.ceil(1000 * min(tried.values())) / 1000
+        raise BudgetError(f"--{budget} {share:g} can't be met{slower}: the least that can is {least:g}")
+
+    def to_ranks(self) -> Outcome | None:
+        """Each offer has one option, which is taken wherever it saves parameters."""
+        allocator = Allocator(self.curves, Economy(budgets.parameters, budgets.parameters, None))
+        plan = allocator.saving(np.inf)
+        return Outcome(self.build(plan), plan, allocator, "", self.survey.target) if plan.saved > 0 else None
+
+    def to_limit(self, goal: float, check: Callable[[Graph], float], noisy: bool) -> Outcome | None:
+        """The cheapest model for which `check`, the share of a limit that it uses, is at most 1.
+
+        `goal` is a first guess at its predicted drift, and each build shows how far off that is. A `noisy` check, which
+        isn't proportional to the drift, is followed in smaller steps.
+        """
+        budget = self._method.saves if self._method.published else "latency"
+        economy = budgets.economies(budget, self.survey, self.survey.target, self._method.published)[0]
+        allocator = Allocator(self.curves, economy)
+        self._probe(allocator, lambda: allocator.within(goal))
+        best, trials, stride = None, list[tuple[float, float]](), 4 if noisy else 50
+        for attempt in range(8 if noisy else 6):
+            plan = allocator.within(goal)
+            if plan.saved <= (best.plan.saved if best else 0) and (attempt or not plan.drift):
+                if any(used > 1 for _, used in trials) or allocator.most_saved() <= plan.saved:
+                    break
+                goal *= 4
+                continue
+            graph = self.build(plan)
+            if (used := check(graph)) <= 1:
+                best = Outcome(graph, plan, allocator, budget, self.survey.target)
+            if best and (_CLOSE_ENOUGH <= used <= 1 or attempt >= (5 if noisy else 3)):
+                break
+            trials.append((plan.drift or goal, max(used, 1e-9)))
+            goal = _next_goal(trials, stride)
+        return best
+
+    def build(self, plan: Plan, refit: bool = True) -> Graph:
+        survey = self.survey
+        draft = Draft.of(survey.graph, survey.sites)
+        place = {site.name: index for index, site in enumerate(survey.sites)}
+        choices = sorted(
+            plan.choices, key=lambda choice: (not isinstance(choice[0], Narrowing), place[choice[0].names[0]])
+        )
+        first = min((place[curve.names[0]] for curve, _ in choices if not isinstance(curve, Whole)), default=len(place))
+        fitter = Refit(survey, draft, self._seed, self._hurried) if refit and self._prober else None
+        for curve, option in track(choices, "refitting" if fitter else "rewriting", self._progress):
+            if place[curve.names[0]] >= first:
+                curve.build(draft, option, fitter)
+        draft.graph.prune()
+        return draft.graph
+
+    def _probe(self, allocator: Allocator, plan: Callable[[], Plan], rounds: int = 2) -> None:
+        """The second round looks again where the first one has moved the ranks."""
+        if self._prober:
+            for _ in range(rounds):
+                self._prober.probe(list(allocator.contenders(plan())), self._progress)
+                for other in (allocator, *chain(*self._allocators.values())):
+                    other.refresh()
+
+    def _allocators_for(self, budget: str) -> list[Allocator]:
+        if budget not in self._allocators:
+            economies = budgets.economies(budget, self.survey, self._target(budget), self._method.published)
+            self._allocators[budget] = [Allocator(self.curves, economy) for economy in economies]
+        return self._allocators[budget]
+
+    def _is_timed(self, budget: str) -> bool:
+        return budget == "latency" and self.survey.target.name == "cpu"
+
+    def _target(self, budget: str) -> Target:
+        return self._timed_target if self._is_timed(budget) else self.survey.target
+
+    def _spent(self, budget: str, original: Scene) -> list[float]:
+        """By the original, and after the exact rewrites."""
+        return [max(budgets.spent(budget, scene, self._target(budget)), 1e-9) for scene in (original, self.survey)]
+
+    def _parameters(self, plan: Plan) -> int:
+        """Those of the plan's graph, and the biases that a refit may add to it."""
+        count = count_parameters(self.build(plan, refit=False), self.survey.target)
+        for curve, option in plan.choices if self._prober else ():
+            layer = curve.layers[0]
+            if isinstance(curve, Whole) and curve.refits and layer.bias is None:
+                count += layer.outputs
+            elif isinstance(curve, LowRank) and self.survey.target.rounding:
+                count += int(curve.ranks[option].max()) * layer.groups
+        return count
+
+    @cached_property
+    def _timed_target(self) -> Target:
+        self._progress("timing candidates", 0, 1)
+        sizes = {site.name: (site.inputs, site.outputs) for site in self.survey.sites}
+        return TimedCpu(op for offer in self.curves if isinstance(offer, Offer) for op in offer.ops(sizes))

@@ -1,0 +1,96 @@
+"""Correcting predicted drift by trying one change at a time.
+
+Statistics treat positions as independent, and so under-predict by a factor that differs a hundredfold between layers.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.calibration.activations import Tape
+from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.compression.allocator import Choice
+from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.graph.runtime import parallel
+from hssvd_onnx.passes.candidates import Curve, Narrowing
+from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.system.progress import Progress, track
+
+MAX_PROBES = 96
+"""In one round. A probe runs the rest of the model, so probing every layer of a deep one would be quadratic."""
+_FLOOR = 1e-12
+_NEAR = 0.7
+"""A probe speaks for options whose predicted drift is within this logarithm of its own."""
+
+
+class Prober:
+    def __init__(self, survey: Survey, curves: Sequence[Curve], judge: Judge, samples: Sequence[Feed]) -> None:
+        self._survey, self._judge, self._samples = survey, judge, list(samples)
+        self._predicted = {curve: curve.drift for curve in curves if curve.drift.any()}
+        self._trials: list[tuple[Curve, float, Array]] = []
+        self._points: dict[Curve, list[tuple[float, float]]] = {}
+        """The logarithms of predicted and measured drift."""
+        self._place = {layer.name: place for place, layer in enumerate(survey.sites)}
+        self._originals = list(parallel(judge.session, self._samples))
+
+    def probe(self, choices: Sequence[Choice], progress: Progress) -> None:
+        """Measure the choices that earlier probes don't cover, and correct every curve."""
+        wanted = sorted(filter(self._is_new, choices), key=lambda choice: self._place[choice[0].names[0]])
+        if len(wanted) > MAX_PROBES:
+            wanted = [
+                wanted[index] for index in np.sort(np.random.default_rng(0).permutation(len(wanted))[:MAX_PROBES])
+            ]
+        tape = Tape(self._survey.graph, self._samples)
+        for curve, option in track(wanted, "probing", progress):
+            tape.advance([curve.layers[0].input], len(self._samples))
+            draft = Draft.of(self._survey.graph, self._survey.sites)
+            curve.build(draft, option, None)
+            outputs = tape.run(draft.graph, self._judge.watched(draft.graph))
+            losses = np.maximum(list(map(self._judge.loss, self._samples, self._originals, outputs)), _FLOOR)
+            self._trials.append((curve, float(np.log(self._predicted[curve][option])), losses))
+        self._points = {}
+        for (curve, level, _), loss in zip(self._trials, _pooled([trial[2] for trial in self._trials]), strict=True):
+            self._points.setdefault(curve, []).append((level, float(np.log(loss))))
+        for curve, predicted in self._predicted.items():
+            curve.drift = predicted * np.exp(self._correction(curve, np.log(np.maximum(predicted, _FLOOR))))
+
+    def _is_new(self, choice: Choice) -> bool:
+        curve, option = choice
+        if curve not in self._predicted or self._predicted[curve][option] <= _FLOOR:
+            return False
+        level = np.log(self._predicted[curve][option])
+        return all(abs(level - known) > _NEAR for known, _ in self._points.get(curve, ()))
+
+    def _correction(self, curve: Curve, levels: Array) -> Array:
+        """The log of measured over predicted drift: from the curve's own probes, else from those most like it."""
+        if not self._points:
+            return np.zeros_like(levels)
+        if curve in self._points:
+            predicted, measured = np.sort(self._points[curve], 0).T
+            return np.asarray(np.interp(levels, predicted, measured - predicted))
+
+        def distance(other: Curve) -> tuple[bool, bool, bool, int]:
+            gap = abs(self._place[other.names[0]] - self._place[curve.names[0]])
+            unlike = other.layers[0].weight.shape != curve.layers[0].weight.shape
+            return (
+                isinstance(other, Narrowing) != isinstance(curve, Narrowing),
+                set(other.names).isdisjoint(curve.names),
+                unlike,
+                gap,
+            )
+
+        return self._correction(min(self._points, key=distance), levels)
+
+
+def _pooled(losses: Sequence[Array]) -> list[float]:
+    """Each probe's mean loss, with every sample counted relative to how sensitive it is across all probes.
+
+    A plain mean would rest on the two or three samples that the model is unsure of.
+    """
+    if not losses:
+        return []
+    table = np.array(losses)
+    sensitivity = (table / table.mean(1, keepdims=True)).mean(0)
+    weights = 1 / (sensitivity + 0.1)
+    return list(table @ weights / (sensitivity @ weights))

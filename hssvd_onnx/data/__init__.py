@@ -1,0 +1,1 @@
+"""Reading sample inputs, checking them against the model, and holding some out."""

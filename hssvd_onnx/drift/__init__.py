@@ -1,0 +1,1 @@
+"""Measuring how far a model's outputs have moved from the original's, without labels."""

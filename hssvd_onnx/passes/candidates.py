@@ -1,0 +1,60 @@
+"""The contract of lossy rewrites: they offer options with a predicted drift, and build the one that is chosen."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+from hssvd_onnx.analysis.layers import Layer
+from hssvd_onnx.arrays import Array, Count
+from hssvd_onnx.passes.refit import Refit
+from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.targets.base import Op
+
+Sizes = Mapping[str, tuple[Count, Count]]
+"""The input and output channels of each layer, after narrowing."""
+
+
+class Curve(ABC):
+    """Options of one form, with the drift predicted for each."""
+
+    form: str
+    layers: tuple[Layer, ...]
+    """The layers that it changes, in graph order."""
+    ranks: Array
+    """`[options, bottlenecks]`."""
+    drift: Array
+    energy: float = 1
+    """The drift of losing everything. Without gradients, drift is comparable between layers only as a share of it."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(layer.name for layer in self.layers)
+
+    @abstractmethod
+    def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
+        """Rewrite the draft: from the statistics alone, or with `refit` from what the draft really computes."""
+
+
+Proposal = Callable[[], Sequence[Curve]]
+
+
+class Offer(Curve):
+    """Ways to compute some layers. The allocator picks one option of one offer for each layer."""
+
+    rigid = False
+    """Whether it needs its layers at their full width."""
+
+    @abstractmethod
+    def ops(self, sizes: Sizes) -> list[Op]:
+        """The nodes that it would emit, with the options along the last axis of their channel counts."""
+
+
+class Narrowing(Curve):
+    """Widths for the channels between some layers. The last option changes nothing."""
+
+    writers: Mapping[str, int]
+    """The layers whose outputs shrink, each with its number of channels for a unit of width."""
+    readers: Mapping[str, int]
+
+    @abstractmethod
+    def ops(self, widths: Array) -> list[Op]:
+        """The nodes between its layers whose cost follows the width."""

@@ -1,0 +1,1 @@
+"""Rewrites that change nothing but rounding."""

@@ -1,0 +1,54 @@
+"""`(z Bq)(z Bk)ᵀ = (z · Bq Bkᵀ) zᵀ` in each head: cheaper for keys of low rank, or far more keys than queries.
+
+The keys' bias adds the same to all of a query's scores, which the softmax ignores unless a mask multiplies them.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hssvd_onnx.analysis.attention import Path, find_attention, ignores_shifts, varying
+from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.passes.pruning.heads import Pair, query_key
+from hssvd_onnx.passes.state import Draft
+
+
+def fold_query_key(scene: Scene) -> list[str]:
+    graph, trace = scene.graph, scene.trace
+    draft, changed = Draft(graph, {layer.name: layer for layer in scene.layers}), []
+    for attention in list(find_attention(graph, trace, scene.layers)):
+        pair = query_key(graph, attention)
+        if isinstance(pair, str) or not _is_cheaper(scene, pair) or (sizes := _one_head(pair.few, pair.size)) is None:
+            continue
+        query, key = pair.many.layer, pair.few.layer
+        if key.bias is not None and key.bias.any() and not ignores_shifts(graph, trace, attention):
+            continue
+        keys = key.weight.reshape(-1, pair.size, key.inputs)[pair.partners]
+        fold = np.einsum("hdr,hg->hrgd", keys, np.eye(len(keys), dtype=np.float32)).reshape(-1, query.outputs)
+        pair.resize(graph, trace, key.inputs, [pair.many])
+        pair.few.resize(graph, trace, sizes)
+        draft.narrow_outputs(query.name, fold)
+        graph.emit("Identity", [key.input], key.name, key.output)
+        changed += [query.name, key.name]
+    return changed
+
+
+def _is_cheaper(scene: Scene, pair: Pair) -> bool:
+    query, key, scores = scene.op(pair.many.layer), scene.op(pair.few.layer), scene.ops[pair.product]
+    before = [query, key, scores]
+    after = [
+        replace(query, outputs=len(pair.partners) * key.inputs),
+        replace(scores, inputs=scores.groups * key.inputs),
+    ]
+    return all(sum(map(cost, after)) < sum(map(cost, before)) for cost in (scene.target.time, lambda op: op.macs))
+
+
+def _one_head(path: Path, size: int) -> dict[str, dict[int, int]] | None:
+    """The sizes at which the keys' path carries one head, which the product then broadcasts."""
+    sizes, axes = {}, path.head_axes(size) or {}
+    for name, channels in path.channels.items():
+        heads = set(varying(channels // size)) - {axes[name]}
+        if 0 in heads or any(node.op == "Expand" for node in path.nodes):  # heads merged with the batch, or grouped
+            return None
+        sizes[name] = dict.fromkeys(heads, 1) | {axes[name]: path.layer.inputs}
+    return sizes

@@ -1,0 +1,1 @@
+"""Lossy rewrites that replace a weight by a product of smaller ones."""

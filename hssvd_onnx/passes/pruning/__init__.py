@@ -1,0 +1,1 @@
+"""Structured pruning: lossy rewrites that remove channels and add no layer."""

@@ -1,0 +1,61 @@
+"""A copy of the graph while lossy rewrites are applied to it, with what pruning has done to each layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hssvd_onnx.analysis.layers import Layer
+from hssvd_onnx.arrays import Array
+from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.linalg.forms import Chain, compose
+from hssvd_onnx.linalg.moments import Weighting
+from hssvd_onnx.linalg.selection import narrowed, predictor
+
+
+@dataclass
+class Draft:
+    """A copy of the graph that is being rewritten."""
+
+    graph: Graph
+    layers: dict[str, Layer]
+    """With the weights that narrowing has left them."""
+    encodings: dict[str, Array] = field(default_factory=dict)
+    """How each narrowed layer's outputs follow from the original's."""
+    decodings: dict[str, tuple[Array, Array]] = field(default_factory=dict)
+    """How each narrowed layer's original inputs are predicted from its new ones, and its new mean patch."""
+
+    def __post_init__(self) -> None:
+        self.widths = {name: layer.outputs for name, layer in self.layers.items()}
+        """Before narrowing."""
+
+    @classmethod
+    def of(cls, graph: Graph, layers: Sequence[Layer]) -> "Draft":
+        return cls(graph.copy(), {layer.name: layer for layer in layers})
+
+    def update(self, name: str, weight: Array, bias: Array | None) -> None:
+        layer = self.layers[name] = replace(self.layers[name], weight=weight, bias=bias)
+        layer.rewrite(self.graph, [layer.factor])
+
+    def narrow_outputs(self, name: str, encode: Array) -> None:
+        layer, self.encodings[name] = self.layers[name], encode
+        self.graph.forget_shapes(node.output for node in layer.nodes)
+        self.update(name, narrowed(layer.weight, encode), None if layer.bias is None else narrowed(layer.bias, encode))
+
+    def narrow_inputs(self, name: str, encode: Array, weighting: Weighting) -> None:
+        """Have a layer read narrowed channels, and predict the lost ones from them."""
+        layer, decode = self.layers[name], predictor(weighting.channels, encode)
+        mean = narrowed(weighting.mean.reshape(-1, len(decode)).T, encode).T.ravel()
+        weight, self.decodings[name] = compose([decode, layer.weight]), (decode, mean)
+        self.update(name, weight, layer.respond(weighting.mean) - weight @ mean)
+
+    def adapted(self, names: Sequence[str], chain: Chain, mean: Array) -> tuple[Chain, Array]:
+        """A chain for the original layers, stacked, and their mean patch, as narrowing has changed both."""
+        if names[0] in self.decodings:
+            decode, mean = self.decodings[names[0]]
+            chain = [compose([decode, chain[0]]), *chain[1:]]
+        if not self.encodings.keys() & set(names):
+            return chain, mean
+        ends = np.cumsum([self.widths[name] for name in names[:-1]], dtype=int)
+        parts = zip(np.split(chain[-1], ends), map(self.encodings.get, names), strict=True)
+        return [*chain[:-1], np.concatenate([x if e is None else narrowed(x, e) for x, e in parts])], mean

@@ -1,0 +1,1 @@
+"""Results as data, as rows of text, and as a page."""

@@ -1,0 +1,1 @@
+"""What any long job needs of its machine: safe writing of files, threads, memory, progress and logging."""

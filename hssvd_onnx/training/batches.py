@@ -1,0 +1,141 @@
+"""What a student learns from: batches of inputs with the original's answers, and the loss on them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hssvd_onnx.arrays import Array, Feed, is_float
+from hssvd_onnx.data.dataset import Dataset
+from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.metrics import Features
+from hssvd_onnx.drift.rounding import relative_change
+from hssvd_onnx.errors import ModelError
+from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.runtime import Session, parallel
+from hssvd_onnx.graph.trace import Trace, trace
+from hssvd_onnx.training.augment import views
+from hssvd_onnx.training.labels import Supervision
+
+FEW = 4096
+"""With fewer samples than this, images are varied and an inner tensor is matched too."""
+_HINT = 20
+"""The weight of the inner tensor. Its gradient is far less noisy than that of the outputs."""
+_CACHE_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Lesson:
+    feed: Feed
+    answers: Feed
+    labels: Array | None
+    count: int
+
+
+class Course:
+    def __init__(
+        self, original: Graph, student: Graph, seen: Trace, judge: Judge, data: Dataset, labels: Supervision | None
+    ) -> None:
+        self._judge, self._labels, self._fit = judge, labels, data.fit
+        self.is_small = len(data.fit) < FEW
+        self._views = data.views if self.is_small else None
+        self._hint = _hint(original, student, seen, data.fit[:8]) if self.is_small else None
+        self.wanted = [*judge.watched(student), *([self._hint.name] if self._hint else [])]
+        self._teacher = Session(original, self.wanted)
+        self._answers: dict[int, Feed] = {}
+        self._buckets = _by_shape(data.fit)
+        pair = [data.fit[int(index)] for index in max(self._buckets, key=len)[:2]]
+        self.joins = _joins(self._teacher, pair) and _joins(Session(student, self.wanted), pair)
+        """Whether samples can be joined along the first axis."""
+        self._held_out = data.held_out
+        if data.stream:
+            self._held_out = [feed for x in data.held_out[:8] for feed, _ in data.stream.roll(judge.session, x)][:512]
+
+    def exam(self, size: int) -> list[Lesson]:
+        """The held-out samples, as they were given."""
+        lessons = []
+        for indices in _chunks(_by_shape(self._held_out), size):
+            feeds = [self._held_out[index] for index in indices]
+            labels = [self._labels.held_out[index] for index in indices] if self._labels else None
+            lessons += self._lessons(feeds, list(parallel(self._judge.session, feeds)), labels)
+        return lessons
+
+    def batches(self, size: int, rng: np.random.Generator) -> Iterator[list[Lesson]]:
+        """Without end. Labels don't hold for varied images, so with labels only half of the batches are varied."""
+        while True:
+            chunks = _chunks([rng.permutation(bucket) for bucket in self._buckets], size)
+            for indices in (chunks[place] for place in rng.permutation(len(chunks))):
+                feeds = [self._fit[index] for index in indices]
+                if self._views and (not self._labels or rng.random() < 0.5):
+                    feeds = views(feeds, self._views, rng)
+                    yield self._lessons(feeds, list(parallel(self._teacher, feeds)), None)
+                else:
+                    labels = [self._labels.fit[index] for index in indices] if self._labels else None
+                    yield self._lessons(feeds, self._remembered(indices, feeds), labels)
+
+    def loss(self, lesson: Lesson, outputs: Feed) -> float:
+        """Of one sample on average, in units of the default drift limits."""
+        loss = self._judge.loss(lesson.feed, lesson.answers, outputs, lesson.count)
+        return loss + (self._labels.loss(lesson.labels, outputs) if self._labels and lesson.labels is not None else 0)
+
+    def gradients(self, lesson: Lesson, outputs: Feed) -> Feed:
+        gradients = self._judge.gradients(lesson.feed, lesson.answers, outputs, lesson.count)
+        if self._labels and lesson.labels is not None:
+            gradients[self._labels.name] += self._labels.gradient(lesson.labels, outputs)
+        if hint := self._hint:
+            gradients[hint.name] = gradients.get(hint.name, 0) + hint.gradient(lesson.answers, outputs[hint.name]) * (
+                _HINT / hint.limit
+            )
+        return gradients
+
+    def _remembered(self, indices: Sequence[int], feeds: Sequence[Feed]) -> list[Feed]:
+        new = {index: feed for index, feed in zip(indices, feeds, strict=True) if index not in self._answers}
+        answers = dict(zip(new, parallel(self._teacher, new.values()), strict=True)) if new else {}
+        if new and sum(map(np.size, answers[next(iter(new))].values())) * 4 * len(self._answers) < _CACHE_BYTES:
+            self._answers |= answers
+        return [answers.get(index) or self._answers[index] for index in indices]
+
+    def _lessons(self, feeds: list[Feed], answers: list[Feed], labels: list[Array] | None) -> list[Lesson]:
+        if self.joins:
+            return [Lesson(_joined(feeds), _joined(answers), np.concatenate(labels) if labels else None, len(feeds))]
+        return [Lesson(feed, answers[n], labels[n] if labels else None, 1) for n, feed in enumerate(feeds)]
+
+
+def _by_shape(samples: Sequence[Feed]) -> list[Array]:
+    buckets: dict[tuple[object, ...], list[int]] = {}
+    for index, feed in enumerate(samples):
+        buckets.setdefault(tuple(value.shape for value in feed.values()), []).append(index)
+    return list(map(np.array, buckets.values()))
+
+
+def _chunks(buckets: Sequence[Array], size: int) -> list[list[int]]:
+    return [part.tolist() for bucket in buckets for part in np.array_split(bucket, -(-len(bucket) // size))]
+
+
+def _joined(feeds: Sequence[Feed]) -> Feed:
+    return {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
+
+
+def _joins(session: Session, pair: list[Feed]) -> bool:
+    try:
+        apart = _joined(list(map(session, pair)))
+        return len(pair) == 2 and relative_change(lambda _: apart, session, [_joined(pair)]) < 1e-3
+    except (ModelError, ValueError):
+        return False
+
+
+def _hint(original: Graph, student: Graph, seen: Trace, samples: Sequence[Feed]) -> Features | None:
+    """The last tensor of both models that is many times their outputs' size, such as the one that is pooled.
+
+    It tells the student far more about each sample than a few class scores do.
+    """
+    shapes = trace(original, seen.feed).shapes
+    least = 8 * sum(np.prod(seen.shapes.get(name, ())) for name in student.outputs)
+    for name in (node.output for node in reversed(student.nodes)):
+        shape = seen.shapes.get(name, ())
+        if name in seen.live and shapes.get(name) == shape and np.prod(shape) >= least:
+            teacher = Session(original, [name])
+            examples = [teacher(feed)[name] for feed in samples]
+            alike = is_float(examples[0]) and relative_change(teacher, Session(student, [name]), samples) < 1
+            return Features(name, examples, 1 if len(shape) > 3 else -1) if alike else None
+    return None

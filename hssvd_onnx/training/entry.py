@@ -1,0 +1,27 @@
+"""The way into training, which imports PyTorch only once it is needed."""
+
+from importlib.util import find_spec
+
+from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.data.dataset import Dataset
+from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.errors import UsageError
+from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.options import Training
+from hssvd_onnx.system.progress import Progress
+from hssvd_onnx.training.report import TrainingReport
+
+
+def require_training(has_data: bool) -> None:
+    if not has_data:
+        raise UsageError("training needs sample inputs: give --calib")
+    if find_spec("torch") is None:
+        raise UsageError("training needs PyTorch: install the `finetune` extra, or run `pip install torch`")
+
+
+def train(
+    original: Graph, student: Scene, judge: Judge, data: Dataset, how: Training, progress: Progress
+) -> tuple[Graph, TrainingReport]:
+    from hssvd_onnx.training.distill import distil
+
+    return distil(original, student, judge, data, how, progress)

@@ -1,0 +1,107 @@
+"""An ONNX graph as a differentiable function of its stored tensors."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import GraphProto, helper
+from torch import Tensor
+
+from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.training.torch_ops import RULES
+
+Values = dict[str, Any]
+
+
+class Network:
+    """Nodes that no gradient reaches, such as shape arithmetic, run one by one on onnxruntime."""
+
+    def __init__(
+        self, graph: Graph, trained: Sequence[str], dtypes: Mapping[str, np.dtype[Any]], device: torch.device
+    ) -> None:
+        self._graph, self._nodes, self._opset, self._dtypes = graph, graph.nodes, graph.opset, dtypes
+        self.device = device
+        self._stored: Values = {name: self.tensor(value) for name, value in graph.tensors.items()}
+        self.weights: dict[str, Tensor] = {name: self._stored[name].requires_grad_() for name in trained}
+        self._sessions: dict[Node, Session] = {}
+        self._bodies: dict[tuple[Node, str], Network] = {}
+        self.barriers: set[str] = set()
+        """The operators at which a gradient has had to stop."""
+
+    def tensor(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
+            return value
+        return torch.tensor(value.astype(np.float32) if value.dtype.kind == "f" else value, device=self.device)
+
+    def __call__(self, feed: Feed, wanted: Sequence[str]) -> dict[str, Tensor]:
+        values = self._run({name: self.tensor(value) for name, value in feed.items()})
+        return {name: values[name] for name in wanted}
+
+    def _run(self, given: Values) -> Values:
+        values = given | self._stored
+        for node in self._nodes:
+            results = self._step(node, values)
+            values.update(zip(node.outputs, [results] if isinstance(results, Tensor) else results, strict=False))
+        return values
+
+    def _step(self, node: Node, values: Values) -> Any:
+        inputs, get = [values[name] if name else None for name in node.inputs], node.attributes.get
+        if node.op == "Shape":
+            return self.tensor(np.array(values[node.inputs[0]].shape[get("start") : get("end")], np.int64))
+        if node.op == "If":
+            return self._body(node, "then_branch" if inputs[0] else "else_branch", values, [])
+        if node.op == "Scan" and not any([*get("scan_input_axes", []), *get("scan_output_axes", [])]):
+            return self._scan(node, values, inputs)
+        if node.op in RULES and any(isinstance(x, Tensor) and x.is_floating_point() for x in inputs):
+            with suppress(NotImplementedError):
+                return RULES[node.op](node, self._opset, *inputs)
+        return self._on_runtime(node, values)
+
+    def _body(self, node: Node, key: str, outer: Values, inputs: Sequence[Any]) -> list[Any]:
+        body: GraphProto = node.attributes[key]
+        if (node, key) not in self._bodies:
+            shell = self._graph.shell
+            model = helper.make_model(body, ir_version=shell.ir_version, opset_imports=shell.opset_import)
+            self._bodies[node, key] = Network(Graph(model), [], self._dtypes, self.device)
+            self._bodies[node, key].barriers = self.barriers
+        values = self._bodies[node, key]._run(outer | {x.name: v for x, v in zip(body.input, inputs, strict=True)})
+        return [values[output.name] for output in body.output]
+
+    def _scan(self, node: Node, outer: Values, inputs: list[Any]) -> list[Any]:
+        def ordered(sequences: Sequence[Tensor], key: str) -> list[Tensor]:
+            backwards = node.attributes.get(key) or [0] * len(sequences)
+            return [x.flip(0) if flip else x for x, flip in zip(sequences, backwards, strict=True)]
+
+        count = len(inputs) - node.attributes["num_scan_inputs"]
+        states, steps = inputs[:count], []
+        for slices in zip(*ordered(inputs[count:], "scan_input_directions"), strict=True):
+            results = self._body(node, "body", outer, [*states, *slices])
+            states = results[:count]
+            steps.append(results[count:])
+        return [*states, *ordered(list(map(torch.stack, zip(*steps, strict=True))), "scan_output_directions")]
+
+    def _on_runtime(self, node: Node, values: Values) -> list[Any]:
+        feed = {
+            name: array(value).astype(self._dtypes.get(name) or array(value).dtype)
+            if isinstance(value := values[name], Tensor)
+            else value
+            for name in node.reads
+        }
+        if node not in self._sessions:
+            self._sessions[node] = Session.of_node(self._graph, node, feed)
+        results = self._sessions[node](feed)
+        outputs = [self.tensor(results.get(name)) for name in node.outputs]
+        if any(getattr(values[name], "requires_grad", False) for name in node.reads) and any(
+            isinstance(x, Tensor) and x.is_floating_point() for x in outputs
+        ):
+            self.barriers.add(node.op)
+        return outputs
+
+
+def array(tensor: Tensor) -> Array:
+    return (tensor.float() if tensor.is_floating_point() else tensor).detach().cpu().numpy()
