@@ -13,14 +13,14 @@ from hssvd_onnx.calibration.gradients import Gradients
 from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import CORES, Session, parallel
-from hssvd_onnx.graph.trace import made_up_feed, trace
+from hssvd_onnx.graph.trace import synthetic_feed, trace
 from hssvd_onnx.training.interpreter import Network
 from hssvd_onnx.training.weights import trainable
 
 
 def main() -> None:
     graph, batch = load_graph(sys.argv[1]), int(sys.argv[2])
-    seen = trace(graph, one := made_up_feed(graph, {}))
+    seen = trace(graph, one := synthetic_feed(graph, {}))
     names, (output,) = trainable(graph, seen, lambda _: True), graph.outputs
     network = Network(graph, names, seen.dtypes, torch.device("cpu"))
     whole, part = ({name: value.repeat(n, 0) for name, value in one.items()} for n in (batch, batch // CORES))

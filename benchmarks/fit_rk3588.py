@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import nnls
 
-from hssvd_onnx.analysis.model import look
+from hssvd_onnx.analysis.model import analyze
 from hssvd_onnx.graph.io import load_graph
-from hssvd_onnx.graph.trace import made_up_feed
+from hssvd_onnx.graph.trace import synthetic_feed
 from hssvd_onnx.targets.rk3588 import LAYER_US, Rk3588
 
 TERMS = ("layer", "NPU cycle", "DDR cycle", "value through a lookup-table activation")
@@ -36,7 +36,7 @@ def fit(x: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 def charge(path: str, measured: float) -> float:
     graph, npu = load_graph(path), Rk3588("i8")
-    times = np.array([npu.time(op) for op in look(graph, made_up_feed(graph, {}), npu).ops.values()])
+    times = np.array([npu.time(op) for op in analyze(graph, synthetic_feed(graph, {}), npu).ops.values()])
     return LAYER_US + (measured - times.sum()) / np.count_nonzero(times)
 
 

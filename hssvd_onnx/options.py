@@ -20,7 +20,7 @@ _WITH_RANKS = "kcpstack", "tucker", "tucker-pca"
 
 
 @dataclass(frozen=True)
-class Inputs:
+class DataOptions:
     """How samples are read and outputs judged: the options that every command with data shares."""
 
     input_shapes: Mapping[str, Shape] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Changes(Inputs):
+class ChangeOptions(DataOptions):
     """The options of every command that changes weights."""
 
     skip: Sequence[str] = ()
@@ -69,7 +69,7 @@ class Changes(Inputs):
 
 
 @dataclass(frozen=True)
-class Training(Changes):
+class TrainingOptions(ChangeOptions):
     time: str | float = "10m"
 
     def __post_init__(self) -> None:
@@ -86,7 +86,7 @@ class Training(Changes):
 
 
 @dataclass(frozen=True)
-class Options(Changes):
+class OptimizeOptions(ChangeOptions):
     flops: float | None = None
     size: float | None = None
     latency: float | None = None
@@ -154,6 +154,6 @@ class Options(Changes):
         return next(((name, share) for name, share in shares.items() if share is not None), None)
 
     @property
-    def training(self) -> Training | None:
-        shared = {entry.name: getattr(self, entry.name) for entry in fields(Changes)}
-        return None if self.finetune is None else Training(**shared, time=self.finetune)
+    def training(self) -> TrainingOptions | None:
+        shared = {entry.name: getattr(self, entry.name) for entry in fields(ChangeOptions)}
+        return None if self.finetune is None else TrainingOptions(**shared, time=self.finetune)

@@ -7,15 +7,15 @@ import onnx
 import onnxruntime as ort
 from onnx import numpy_helper
 
-from hssvd_onnx.analysis.model import look
-from hssvd_onnx.compression.calibrate import survey_of
+from hssvd_onnx.analysis.model import analyze
+from hssvd_onnx.compression.calibrate import calibrate
 from hssvd_onnx.compression.methods import METHODS
 from hssvd_onnx.data.dataset import Dataset
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.options import Options
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.options import OptimizeOptions
+from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.system.progress import silent
 from hssvd_onnx.targets import Cpu
 
@@ -83,16 +83,16 @@ def ops(proto):
     return [node.op_type for node in proto.graph.node]
 
 
-def survey(proto, samples, target=None):
+def calibrated(proto, samples, target=None):
     graph = load_graph(proto)
-    scene = look(graph, samples[0], target or Cpu())
-    return survey_of(scene, METHODS["auto"], judge_of(proto, samples), Options(size=0.5), silent)
+    scene = analyze(graph, samples[0], target or Cpu())
+    return calibrate(scene, METHODS["auto"], evaluator_of(proto, samples), OptimizeOptions(size=0.5), silent)
 
 
-def judge_of(proto, samples, **kinds):
+def evaluator_of(proto, samples, **kinds):
     """One that both learns from these samples and measures on them."""
     graph = load_graph(proto)
-    return Judge(graph, Session(graph), Dataset.made_up(samples), kinds)
+    return DriftEvaluator(graph, Session(graph), Dataset.synthetic(samples), kinds)
 
 
 def proposed(module, found):
@@ -102,9 +102,9 @@ def proposed(module, found):
 def built(found, curve, *ranks):
     """The model that a curve builds at ranks of our own choosing."""
     curve.ranks = np.array([ranks])
-    draft = Draft.of(found.graph, found.sites)
-    curve.build(draft, 0, None)
-    return draft.graph.to_model()
+    state = RewriteState.of(found.graph, found.sites)
+    curve.build(state, 0, None)
+    return state.graph.to_model()
 
 
 def accuracy(proto):

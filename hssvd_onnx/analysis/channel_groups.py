@@ -22,7 +22,7 @@ _PER_CHANNEL = {"BatchNormalization", "InstanceNormalization"}
 
 
 @dataclass(frozen=True)
-class Hidden:
+class ChannelGroup:
     writers: tuple[Layer, ...]
     readers: tuple[Layer, ...]
     """They all read the same tensor."""
@@ -48,20 +48,22 @@ class Hidden:
             graph.add(node.edited(inputs, group=len(kept) if node.op == "Conv" else None))
 
 
-def find_hidden(graph: Graph, trace: Trace, layers: Sequence[Layer], frozen: Sequence[Layer] = ()) -> Iterator[Hidden]:
+def find_channel_groups(
+    graph: Graph, trace: Trace, layers: Sequence[Layer], frozen: Sequence[Layer] = ()
+) -> Iterator[ChannelGroup]:
     """`frozen` depthwise layers may not be changed, so nothing passes through them."""
     plain = [layer for layer in layers if layer.groups == 1 and not layer.is_separate]
     writing = {layer.output: layer for layer in plain if not layer.addend}
     reading = {layer.nodes[0]: layer for layer in plain if not layer.transposed}
     barred = {layer.nodes[0] for layer in frozen}
     for start in dict.fromkeys(layer.input for layer in reading.values()):
-        if (hidden := _grow(graph, trace, start, writing, reading)) and barred.isdisjoint(hidden.between):
-            yield hidden
+        if (group := _grow(graph, trace, start, writing, reading)) and barred.isdisjoint(group.between):
+            yield group
 
 
 def _grow(
     graph: Graph, trace: Trace, start: str, writing: dict[str, Layer], reading: dict[Node, Layer]
-) -> Hidden | None:
+) -> ChannelGroup | None:
     readers = tuple(reading[node] for node in graph.readers(start) if node in reading)
     axis, width = _axis(readers[0], trace), readers[0].inputs
     tensors, writers, between = [start], [], []
@@ -83,7 +85,7 @@ def _grow(
     )
     aligned = all(_axis(layer, trace) == axis for layer in (*writers, *readers))
     if closed and aligned and all(layer.outputs == width for layer in writers) and not any(x.addend for x in readers):
-        return Hidden(tuple(writers), readers, tuple(between), trace)
+        return ChannelGroup(tuple(writers), readers, tuple(between), trace)
     return None
 
 

@@ -11,7 +11,7 @@ from hssvd_onnx.arrays import Feed, Shape
 from hssvd_onnx.errors import UsageError, one_of
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.graph.trace import inferred_shapes, made_up_feeds, trace
+from hssvd_onnx.graph.trace import inferred_shapes, synthetic_feeds, trace
 
 BINS = 16
 """YOLOv8 gives each side of a box as a distribution over this many distances."""
@@ -27,7 +27,7 @@ def cut(graph: Graph, outputs: Sequence[str], head: str, input_shapes: Mapping[s
         raise UsageError(f"--outputs names {unknown[0]!r}, which no node of the model writes")
     graph = graph.copy()
     if head == "raw":
-        outputs = _raw_head(graph, trace(graph, made_up_feeds(graph, Session(graph), input_shapes, 1)[0]).shapes)
+        outputs = _raw_head(graph, trace(graph, synthetic_feeds(graph, Session(graph), input_shapes, 1)[0]).shapes)
     graph.outputs = list(dict.fromkeys(outputs))
     graph.prune()
     declared = {value.name: value for value in graph.shell.graph.output}

@@ -21,20 +21,20 @@ _ARITHMETIC = {"Add", "Mul", "Div", "Pow"}
 
 
 @dataclass(frozen=True)
-class Tail:
+class Epilogue:
     residual: str = ""
     """The tensor that is added to the layer's output."""
     activation: str = ""
     nodes: tuple[Node, ...] = ()
 
 
-def find_tail(graph: Graph, tensor: str) -> Tail:
+def find_epilogue(graph: Graph, tensor: str) -> Epilogue:
     residual, nodes = "", []
     add = graph.only_reader(tensor)
     if add and add.op == "Add" and len(add.reads) == 2 and not any(map(graph.is_constant, add.reads)):
         residual, tensor, nodes = add.inputs[add.inputs[0] == tensor], add.output, [add]
     activation, steps = _activation(graph, tensor)
-    return Tail(residual, activation, (*nodes, *steps))
+    return Epilogue(residual, activation, (*nodes, *steps))
 
 
 def _activation(graph: Graph, tensor: str) -> tuple[str, list[Node]]:

@@ -12,7 +12,7 @@ from hssvd_onnx.graph.node import Node
 
 
 @dataclass(frozen=True)
-class Window:
+class ConvGeometry:
     """With no axes, it is the window of a matrix product."""
 
     kernel: Shape = ()
@@ -26,7 +26,7 @@ class Window:
     """Only for a transposed convolution: its output padding. It reads its input as if spread out by the strides."""
 
     @classmethod
-    def of(cls, node: Node, kernel: Shape) -> "Window":
+    def of(cls, node: Node, kernel: Shape) -> "ConvGeometry":
         rank, get = len(kernel), node.attributes.get
         mode = get("auto_pad", "NOTSET")
         pads = tuple(get("pads", [0] * 2 * rank) if mode in ("NOTSET", "") else [0] * 2 * rank)
@@ -46,7 +46,7 @@ class Window:
     def pads(self) -> bool:
         return bool(self.extra) or any(self.before + self.after) or (bool(self.same) and self.taps > 1)
 
-    def along(self, axes: Shape) -> "Window":
+    def along(self, axes: Shape) -> "ConvGeometry":
         """The window that acts on `axes` as this one does, and leaves the others as they are."""
 
         def keep(values: Shape, neutral: int) -> Shape:
@@ -54,7 +54,7 @@ class Window:
 
         kernel, strides, dilations = (keep(values, 1) for values in (self.kernel, self.strides, self.dilations))
         ends = (self.same, keep(self.extra, 0)) if axes else ("", ())
-        return Window(kernel, strides, dilations, keep(self.before, 0), keep(self.after, 0), *ends)
+        return ConvGeometry(kernel, strides, dilations, keep(self.before, 0), keep(self.after, 0), *ends)
 
     def attributes(self) -> dict[str, Any]:
         return {
@@ -88,11 +88,11 @@ class Window:
         return bool(self.extra) and min(self._direct.before + self._direct.after) < 0
 
     @property
-    def _direct(self) -> "Window":
+    def _direct(self) -> "ConvGeometry":
         """The convolution that a transposed one is, on its spread input and with its kernel flipped."""
         spans = np.array(self._extents) - 1
         before, after = (tuple(side.tolist()) for side in (spans - self.before, spans - self.after + self.extra))
-        return Window(self.kernel, (1,) * len(spans), self.dilations, before, after)
+        return ConvGeometry(self.kernel, (1,) * len(spans), self.dilations, before, after)
 
     def _spread(self, sizes: Shape) -> Shape:
         return tuple((size - 1) * stride + 1 for size, stride in zip(sizes, self.strides, strict=True))

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from hssvd_onnx.analysis.epilogue import Tail, find_tail
-from hssvd_onnx.analysis.geometry import Window
+from hssvd_onnx.analysis.epilogue import Epilogue, find_epilogue
+from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.arrays import Array, Shape
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node, nested
@@ -47,12 +47,12 @@ class Layer:
     weight: Array
     """float32 `[outputs, taps · inputs / groups]`, laid out as a `Factor`."""
     bias: Array | None
-    window: Window
+    geometry: ConvGeometry
     groups: int
     dtype: np.dtype[Any]
     shared: bool
     """Whether something else reads its weight."""
-    tail: Tail
+    epilogue: Epilogue
     addend: str = ""
     """A Gemm's third input, where that is more than a bias."""
 
@@ -62,7 +62,7 @@ class Layer:
 
     @property
     def is_conv(self) -> bool:
-        return bool(self.window.kernel)
+        return bool(self.geometry.kernel)
 
     @property
     def input(self) -> str:
@@ -78,12 +78,12 @@ class Layer:
 
     @property
     def inputs(self) -> int:
-        return int(self.weight.shape[1]) // self.window.taps * self.groups
+        return int(self.weight.shape[1]) // self.geometry.taps * self.groups
 
     @property
     def strip(self) -> int:
         """The width of the covariance that is kept for it: one group's channels, along the kernel's first axis."""
-        return self.inputs // self.groups * (self.window.kernel or (1,))[0]
+        return self.inputs // self.groups * (self.geometry.kernel or (1,))[0]
 
     @property
     def is_wide(self) -> bool:
@@ -101,7 +101,7 @@ class Layer:
 
     @property
     def factor(self) -> Factor:
-        return Factor(self.weight, self.window.axes, self.bias)
+        return Factor(self.weight, self.geometry.axes, self.bias)
 
     def respond(self, patch: Array) -> Array:
         """The outputs when every group reads this patch."""
@@ -114,7 +114,7 @@ class Layer:
     def patches(self, x: Array, at: Array) -> Array:
         """The rows that the weight multiplies at the output positions `at`: `[len(at), taps · channels]`."""
         if self.is_conv:
-            return self.window.patches(x, at)
+            return self.geometry.patches(x, at)
         x = x.T if self.transposed else x
         return np.asarray(x.reshape(-1, x.shape[-1])[at], np.float32)
 
@@ -143,9 +143,9 @@ class Layer:
         attributes: dict[str, Any] = {}
         weight, op = factor.matrix, self.op
         if self.is_conv:
-            window = self.window.along(factor.axes)
-            op = "ConvTranspose" if window.extra else "Conv"
-            weight, attributes = window.to_onnx(weight), window.attributes() | {"group": self.groups}
+            geometry = self.geometry.along(factor.axes)
+            op = "ConvTranspose" if geometry.extra else "Conv"
+            weight, attributes = geometry.to_onnx(weight), geometry.attributes() | {"group": self.groups}
         elif self.op == "Gemm":
             flipped = self.transposed and source == self.input
             attributes = {"transB": 1, "transA": 1 if flipped else None, "alpha": None, "beta": None}
@@ -235,19 +235,19 @@ def _match(graph: Graph, node: Node, name: str) -> Layer | str | None:
     if not weight.size or not np.isfinite(weight).all():
         return "its weight is empty or not finite"
 
-    nodes, window, addend = (node,), Window(), ""
+    nodes, geometry, addend = (node,), ConvGeometry(), ""
     bias = graph.constant(node.input(2)) if node.input(2) else None
     if bias is not None and not np.isfinite(bias).all():
         return "its bias is not finite"
     if is_conv:
         if node.input(2) and bias is None:
             return "its bias is computed at run time"
-        window = Window.of(node, weight.shape[2:])
-        if window.extra and (window.same or window.crops or "output_shape" in node.attributes):
+        geometry = ConvGeometry.of(node, weight.shape[2:])
+        if geometry.extra and (geometry.same or geometry.crops or "output_shape" in node.attributes):
             return "its output is cut to a given size"
-        if window.extra and node.attributes.get("group", 1) > 1:
+        if geometry.extra and node.attributes.get("group", 1) > 1:
             return "it is transposed and grouped"
-        matrix = window.from_onnx(weight)
+        matrix = geometry.from_onnx(weight)
     else:
         matrix = weight if node.attributes.get("transB") else weight.T
     matrix = np.asarray(matrix, np.float32)
@@ -263,17 +263,17 @@ def _match(graph: Graph, node: Node, name: str) -> Layer | str | None:
         nodes,
         matrix,
         None if bias is None else np.asarray(bias, np.float32),
-        window,
+        geometry,
         node.attributes.get("group", 1),
         weight.dtype,
         graph.is_shared(node.inputs[1]),
-        Tail(),
+        Epilogue(),
         addend,
     )
-    if layer.strip > WIDEST or (layer.is_wide and window.taps > 1):
+    if layer.strip > WIDEST or (layer.is_wide and geometry.taps > 1):
         return f"it is over {WIDEST} values wide"
     layer = _with_bias_add(graph, layer)
-    return replace(layer, tail=find_tail(graph, layer.output))
+    return replace(layer, epilogue=find_epilogue(graph, layer.output))
 
 
 def _with_bias_add(graph: Graph, layer: Layer) -> Layer:
@@ -281,7 +281,7 @@ def _with_bias_add(graph: Graph, layer: Layer) -> Layer:
     if add is None or add.op != "Add" or layer.addend:
         return layer
     value = graph.constant(add.inputs[add.inputs[0] == layer.output])
-    per_channel = (layer.outputs, *[1] * len(layer.window.kernel))
+    per_channel = (layer.outputs, *[1] * len(layer.geometry.kernel))
     # A MatMul's rank is not known here, and a bias with more axes might raise it.
     if value is None or value.shape not in (per_channel, *([(1, *per_channel)] if layer.op != "MatMul" else [])):
         return layer

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from hssvd_onnx.analysis.discontinuities import deciding_shapes
 from hssvd_onnx.analysis.layers import Layer, Refusal, find_layers
-from hssvd_onnx.analysis.op_shapes import census
+from hssvd_onnx.analysis.op_shapes import op_shapes
 from hssvd_onnx.analysis.sites import find_sites
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.errors import UsageError
@@ -38,7 +38,7 @@ def matches(name: str, pattern: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Scene:
+class ModelAnalysis:
     graph: Graph
     trace: Trace
     ops: Mapping[Node, Op]
@@ -65,15 +65,15 @@ class Scene:
         pinned = deciding_shapes(self.graph, self.trace, [site.nodes[0] for site in (*self.layers, *sites)])
         return [site for site in sites if site.nodes[0] not in pinned]
 
-    def of(self, graph: Graph) -> "Scene":
+    def of(self, graph: Graph) -> "ModelAnalysis":
         """The same view of an edited graph."""
-        return look(graph, self.trace.feed, self.target, self.selection)
+        return analyze(graph, self.trace.feed, self.target, self.selection)
 
 
-def look(graph: Graph, feed: Feed, target: Target, selection: Selection = Selection()) -> Scene:
+def analyze(graph: Graph, feed: Feed, target: Target, selection: Selection = Selection()) -> ModelAnalysis:
     graph.prune()
     shapes, (found, refusals) = trace(graph, feed), find_layers(graph)
-    ops = census(graph, shapes, found)
+    ops = op_shapes(graph, shapes, found)
     layers = [layer for layer in found if layer.nodes[0] in ops]
     refusals += [Refusal(x.name, x.op, "it doesn't depend on the inputs") for x in found if x.nodes[0] not in ops]
     pinned = deciding_shapes(graph, shapes, [layer.nodes[0] for layer in layers])
@@ -81,4 +81,4 @@ def look(graph: Graph, feed: Feed, target: Target, selection: Selection = Select
     layers = [layer for layer in layers if layer.nodes[0] not in pinned]
     allowed = [layer for layer in layers if selection.allows(layer.name)]
     frozen = [layer for layer in layers if not selection.allows(layer.name)]
-    return Scene(graph, shapes, ops, allowed, frozen, refusals, selection, target)
+    return ModelAnalysis(graph, shapes, ops, allowed, frozen, refusals, selection, target)

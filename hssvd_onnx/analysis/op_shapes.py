@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hssvd_onnx.analysis.epilogue import Tail, find_tail
+from hssvd_onnx.analysis.epilogue import Epilogue, find_epilogue
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.sites import FUSED_ATTENTION
 from hssvd_onnx.arrays import Shape
@@ -23,13 +23,18 @@ _PAST_KEYS = {"Attention": 4, "com.microsoft.MultiHeadAttention": 6, "com.micros
 """The operators that take queries, keys and values, each with the place of its cached keys among its inputs."""
 
 
-def census(graph: Graph, trace: Trace, layers: Sequence[Layer]) -> dict[Node, Op]:
+def op_shapes(graph: Graph, trace: Trace, layers: Sequence[Layer]) -> dict[Node, Op]:
     """The shape of every node that runs for each input, in graph order."""
-    tails = {layer: _tail_as_run(graph, layer) for layer in layers}
-    activations = {layer.nodes[0]: tail.activation for layer, tail in tails.items()}
-    fused = {node for layer, tail in tails.items() for node in (*layer.nodes[1:], *tail.nodes)}
+    epilogues = {layer: _epilogue_as_run(graph, layer) for layer in layers}
+    activations = {layer.nodes[0]: epilogue.activation for layer, epilogue in epilogues.items()}
+    fused = {node for layer, epilogue in epilogues.items() for node in (*layer.nodes[1:], *epilogue.nodes)}
     shared = {layer.nodes[0] for layer in layers if layer.shared}
-    sums = {node: x.nodes[0] for x, tail in tails.items() for node in tail.nodes if tail.residual in node.reads}
+    sums = {
+        node: x.nodes[0]
+        for x, epilogue in epilogues.items()
+        for node in epilogue.nodes
+        if epilogue.residual in node.reads
+    }
     summing = set(sums.values())
     ops: dict[Node, Op] = {}
     tables: set[str] = set()
@@ -44,13 +49,13 @@ def census(graph: Graph, trace: Trace, layers: Sequence[Layer]) -> dict[Node, Op
     return ops
 
 
-def _tail_as_run(graph: Graph, layer: Layer) -> Tail:
+def _epilogue_as_run(graph: Graph, layer: Layer) -> Epilogue:
     """Runtimes fold a BatchNormalization into the layer before it, so it costs nothing and hides nothing."""
     norm = graph.only_reader(layer.output)
     if norm is None or norm.op != "BatchNormalization":
-        return layer.tail
-    tail = find_tail(graph, norm.output)
-    return replace(tail, nodes=(norm, *tail.nodes))
+        return layer.epilogue
+    epilogue = find_epilogue(graph, norm.output)
+    return replace(epilogue, nodes=(norm, *epilogue.nodes))
 
 
 def _product(node: Node, trace: Trace, activation: str) -> Op | None:

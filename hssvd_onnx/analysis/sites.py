@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hssvd_onnx.analysis.epilogue import Tail
-from hssvd_onnx.analysis.geometry import Window
+from hssvd_onnx.analysis.epilogue import Epilogue
+from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.graph.graph import Graph
@@ -62,5 +62,5 @@ def find_sites(graph: Graph, nodes: list[Node]) -> Iterator[Layer]:
         others = node.inputs[2:3] if fused else (*node.inputs[2:4], *node.inputs[7:])
         if is_table or all(graph.is_constant(name) for name in others if name):
             identity = np.eye(weight.shape[0 if fused else -1], dtype=np.float32)
-            fields = (node.name, (node,), identity, None, Window(), 1, weight.dtype, False, Tail())
+            fields = (node.name, (node,), identity, None, ConvGeometry(), 1, weight.dtype, False, Epilogue())
             yield Table(*fields, values=weight) if is_table else Cell(*fields)

@@ -11,7 +11,7 @@ from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.drift.results import excess, over_limit
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.io import load_graph, model_files, save_model
-from hssvd_onnx.options import Options
+from hssvd_onnx.options import OptimizeOptions
 from hssvd_onnx.reporting.schema import Report
 from hssvd_onnx.rknn.build import Build
 from hssvd_onnx.system.files import check_outputs, is_replaceable
@@ -29,7 +29,7 @@ def deploy(
     source: Path,
     output: Path,
     calibration: Calibration,
-    options: Options,
+    options: OptimizeOptions,
     how: ExportOptions,
     progress: Progress,
     announce: Callable[[str], None],
@@ -44,7 +44,7 @@ def deploy(
     def attempt(dtype: str) -> Build:
         job = Job(reference, replace(options, dtype=dtype), progress)
         # Rounding may be in trouble by itself, and it takes its part of the limit.
-        exact = exporter.build(job.scene.graph, dtype) if dtype == "i8" else None
+        exact = exporter.build(job.analysis.graph, dtype) if dtype == "i8" else None
         room = 1 - excess(exact.drifts) if exact else 1
         if exact and room < 0:
             return exact

@@ -13,13 +13,13 @@ from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.reference import Reference, load_reference
 from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.data.readers import Calibration
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.results import OutputDrift, excess, over_limit, worst
 from hssvd_onnx.errors import BudgetError, UsageError, one_of
 from hssvd_onnx.graph.graph import Graph, declared_shape
 from hssvd_onnx.graph.io import ModelSource
-from hssvd_onnx.graph.trace import made_up_feeds, trace
-from hssvd_onnx.options import Inputs
+from hssvd_onnx.graph.trace import synthetic_feeds, trace
+from hssvd_onnx.options import DataOptions
 from hssvd_onnx.rknn.board import custom_string, metadata_heading, metadata_path, metadata_yaml
 from hssvd_onnx.rknn.build import Build, Builder, check_samples
 from hssvd_onnx.rknn.environment import check_host, find_toolkit
@@ -45,11 +45,11 @@ CHIPS = (
 )
 ALGORITHMS = ("normal", "mmse", "kl_divergence")
 MIN_SAMPLES = 5
-_MADE_UP = 12
+_SYNTHETIC = 12
 
 
 @dataclass(frozen=True)
-class ExportOptions(Inputs):
+class ExportOptions(DataOptions):
     target: str = "rk3588"
     dtype: str | None = None
     algorithm: str | None = None
@@ -134,32 +134,32 @@ class Exporter:
         self._reference, self._output, self._options, self._progress = reference, output, options, progress
         graph, self._notes = reference.graph, list[str]()
         self._dtypes = self._choose_dtypes()
-        judge = reference.judge or _made_up_judge(reference, options)
-        judge.data.require(MIN_SAMPLES, "an export")
+        evaluator = reference.evaluator or _synthetic_evaluator(reference, options)
+        evaluator.data.require(MIN_SAMPLES, "an export")
         check_operators(graph, trace(graph, reference.feed))
         self._stored = {entry.key: entry.value for entry in graph.shell.metadata_props}
         text, self._dropped = custom_string(self._stored, options.meta)
         board = BoardInputs(reference.feed, reference.images, options.preprocessing)
-        checks = check_samples(judge.data, reference.feed)
+        checks = check_samples(evaluator.data, reference.feed)
         python, self._version = find_toolkit(options.rknn_python, options.toolkit_version, announce)
         config = {
             "target_platform": options.target,
             "quantized_algorithm": options.algorithm or "normal",
             "custom_string": text or None,
         }
-        self._builder = Builder(python, config, board, judge, reference.feed, checks, options.device)
+        self._builder = Builder(python, config, board, evaluator, reference.feed, checks, options.device)
 
     def _choose_dtypes(self) -> list[str]:
         """In the order in which they are tried."""
-        judge, options = self._reference.judge, self._options
-        dtype = choose_dtype(options.dtype, bool(judge and self._reference.images))
-        if dtype == "i8" and not judge:
+        evaluator, options = self._reference.evaluator, self._options
+        dtype = choose_dtype(options.dtype, bool(evaluator and self._reference.images))
+        if dtype == "i8" and not evaluator:
             raise UsageError("--dtype i8 needs sample inputs: give --calib, or --dtype fp")
         if dtype == "fp" and options.algorithm:
             raise UsageError("--algorithm applies to int8, and this build is float16: give --dtype i8 and --calib")
         # The simulator shows only the outputs, and int8 would clip those to the range that the samples reach.
-        if dtype == "i8" and judge and judge.unseen:
-            cause = f"too few held-out samples show the rare events in {judge.unseen[0]!r} to check int8 by"
+        if dtype == "i8" and evaluator and evaluator.unseen:
+            cause = f"too few held-out samples show the rare events in {evaluator.unseen[0]!r} to check int8 by"
             self._notes.append(cause if options.dtype else f"this build is float16, because {cause}")
             dtype = options.dtype or "fp"
         return [dtype, "fp"] if dtype == "i8" and not options.dtype else [dtype]
@@ -195,7 +195,7 @@ class Exporter:
             "dtype": build.dtype,
             "toolkit_version": self._version,
             "inputs": board.description,
-            "outputs": build.scene.graph.outputs,
+            "outputs": build.analysis.graph.outputs,
         }
         text = metadata_yaml(self._stored | dict(self._options.meta), deployment, board.image_size)
         with atomic(self._output) as scratch:
@@ -213,7 +213,7 @@ class Exporter:
             notes.append(f"this folder's metadata.yaml is not one that we wrote for it, so ours is {described.name}")
         if excess(build.drifts) > 1:
             notes.append(over_limit(build.drifts))
-        npu, ops = Rk3588(build.dtype), build.scene.ops.values()
+        npu, ops = Rk3588(build.dtype), build.analysis.ops.values()
         modelled = self._options.target == npu.name
         on_cpu = [x for x in layers if x.device == "CPU" and x.op not in ("InputOperator", "OutputOperator")]
         return ExportReport(
@@ -236,7 +236,7 @@ class Exporter:
         )
 
 
-def _made_up_judge(reference: Reference, options: ExportOptions) -> Judge:
+def _synthetic_evaluator(reference: Reference, options: ExportOptions) -> DriftEvaluator:
     """Noise of one loudness gives nearly one output, against whose variance even float16's rounding would be large."""
     graph, shapes = reference.graph, options.input_shapes
     for value in graph.inputs:
@@ -244,10 +244,10 @@ def _made_up_judge(reference: Reference, options: ExportOptions) -> Judge:
             raise UsageError(
                 f"the input {value.name!r} has the dynamic shape {declared_shape(value)}: give --input-shape"
             )
-    feeds = made_up_feeds(graph, reference.session, shapes, _MADE_UP)
-    for feed, gain in zip(feeds, np.linspace(1, 0.2, _MADE_UP), strict=True):
+    feeds = synthetic_feeds(graph, reference.session, shapes, _SYNTHETIC)
+    for feed, gain in zip(feeds, np.linspace(1, 0.2, _SYNTHETIC), strict=True):
         for name, value in feed.items():
             if is_float(value) and len(np.unique(value)) > 2:  # noise, and not a mask or a scale
                 feed[name] = np.asarray(value * gain, value.dtype)
-    data = Dataset.made_up(feeds)
-    return Judge(graph, reference.session, data, options.output_kinds, options.max_drift, reference.states)
+    data = Dataset.synthetic(feeds)
+    return DriftEvaluator(graph, reference.session, data, options.output_kinds, options.max_drift, reference.states)

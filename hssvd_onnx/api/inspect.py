@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hssvd_onnx.analysis.model import look
+from hssvd_onnx.analysis.model import analyze
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.reference import image_inputs
 from hssvd_onnx.data.streaming import find_states
 from hssvd_onnx.graph.io import ModelSource, load_sized
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.graph.trace import made_up_feeds
+from hssvd_onnx.graph.trace import synthetic_feeds
 from hssvd_onnx.reporting.build import all_sites, describe_attention, obstacle, totals
 from hssvd_onnx.reporting.schema import Totals
 from hssvd_onnx.targets import Target, check_dtype, choose_dtype, choose_target
@@ -48,15 +48,15 @@ def inspect(
 ) -> Inspection:
     check_dtype(dtype, target)
     graph, size = load_sized(model)
-    (feed,) = made_up_feeds(graph, Session(graph), input_shapes or {}, 1)
-    scene = look(
+    (feed,) = synthetic_feeds(graph, Session(graph), input_shapes or {}, 1)
+    analysis = analyze(
         graph, feed, choose_target(target, choose_dtype(dtype, bool(image_inputs(graph, find_states(graph, {})))))
     )
-    time, layers = budgets.timer(scene.target), []
-    for site in all_sites(scene):
-        op = scene.op(site)
+    time, layers = budgets.timer(analysis.target), []
+    for site in all_sites(analysis):
+        op = analysis.op(site)
         costs = int(op.macs), int(op.weights), round(float(time(op)), 1)
-        layers.append(LayerCost(site.name, site.op, op.inputs, op.outputs, op.kernel, *costs, obstacle(scene, site)))
-    layers += [LayerCost(x.name, x.op, None, None, (), None, None, None, x.reason) for x in scene.refusals]
+        layers.append(LayerCost(site.name, site.op, op.inputs, op.outputs, op.kernel, *costs, obstacle(analysis, site)))
+    layers += [LayerCost(x.name, x.op, None, None, (), None, None, None, x.reason) for x in analysis.refusals]
     shapes = {name: value.shape for name, value in feed.items()}
-    return Inspection(scene.target.name, shapes, totals(scene, size, None), layers, describe_attention(scene))
+    return Inspection(analysis.target.name, shapes, totals(analysis, size, None), layers, describe_attention(analysis))

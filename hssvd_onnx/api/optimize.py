@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.compression.gate import Verdict
 from hssvd_onnx.compression.job import Job, reference_for
 from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.drift.results import excess, over_limit, worst
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.io import ModelSource, stored_bytes
-from hssvd_onnx.options import Options
-from hssvd_onnx.passes.float16 import halved, is_halved
+from hssvd_onnx.options import OptimizeOptions
+from hssvd_onnx.passes.float16 import has_float16_weights, with_float16_weights
 from hssvd_onnx.reporting.build import describe_attention, describe_layers, totals, trade_off
 from hssvd_onnx.reporting.schema import Report
 from hssvd_onnx.system.progress import Progress, silent
@@ -32,25 +32,27 @@ class Result(NamedTuple):
 def optimize(
     model: ModelSource, calibration: Calibration = None, *, progress: Progress = silent, **options: Any
 ) -> Result:
-    """Make a model smaller and faster. `options` are the fields of `Options`; `docs/api.md` describes them."""
-    chosen = Options(**options)
+    """Make a model smaller and faster. `options` are the fields of `OptimizeOptions`; `docs/api.md` describes them."""
+    chosen = OptimizeOptions(**options)
     return run(Job(reference_for(model, calibration, chosen, progress), chosen, progress), chosen)
 
 
-def run(job: Job, options: Options, strict: bool = True, room: float = 1) -> Result:
+def run(job: Job, options: OptimizeOptions, strict: bool = True, room: float = 1) -> Result:
     """`options` may differ from the job's in their budget. Unless `strict`, a model may be over its limits.
 
     A search uses only the share `room` of the limits, which leaves the rest to a later step.
     """
     reference, outcome, training = job.reference, job.compress(options, room), None
     final, exact = job.finish(outcome)
-    if outcome and options.training and job.judge and reference.all_data:
-        graph, training = train(reference.graph, final, job.judge, reference.all_data, options.training, job.progress)
+    if outcome and options.training and job.evaluator and reference.all_data:
+        graph, training = train(
+            reference.graph, final, job.evaluator, reference.all_data, options.training, job.progress
+        )
         final = final.of(graph)
     job.progress("verifying", 0, 1)
     stored, verdict, notes = _stored(job, final, options)
     if strict:
-        job.accept.require(verdict)
+        job.gate.require(verdict)
     target, measured = final.target, final.target.name == "cpu"
     reference.session.rest()
     times = (
@@ -58,7 +60,7 @@ def run(job: Job, options: Options, strict: bool = True, room: float = 1) -> Res
     )
     model = stored.to_model()
     job.progress("verifying", 1, 1)
-    scene, curves = (job.compressor.survey, job.compressor.curves) if outcome else (job.scene, None)
+    analysis, curves = (job.search.calibrated, job.search.curves) if outcome else (job.analysis, None)
     notes = [*exact.notes, *notes, *_notes(job, options, outcome is not None, final, stored, verdict)]
     if strict and excess(verdict.drifts) > 1:
         notes.append(over_limit(verdict.drifts))
@@ -74,37 +76,43 @@ def run(job: Job, options: Options, strict: bool = True, room: float = 1) -> Res
         held_out=len(job.data.held_out) if job.data else 0,
         outputs=verdict.drifts,
         exact=exact.done,
-        layers=describe_layers(scene, final, outcome.plan if outcome else None, curves),
-        attention=describe_attention(scene),
+        layers=describe_layers(analysis, final, outcome.plan if outcome else None, curves),
+        attention=describe_attention(analysis),
         notes=notes,
         training=training,
-        score_before=job.accept.score,
+        score_before=job.gate.score,
         score_after=verdict.score,
         trade_off=trade_off(job.original, final, outcome, verdict.drifts) if outcome and strict else None,
     )
     return Result(model, report)
 
 
-def _stored(job: Job, scene: Scene, options: Options) -> tuple[Graph, Verdict, list[str]]:
+def _stored(job: Job, analysis: ModelAnalysis, options: OptimizeOptions) -> tuple[Graph, Verdict, list[str]]:
     """The graph as it will be saved."""
-    if options.weights == "keep" and not is_halved(job.original.graph):
-        return scene.graph, job.accept(scene.graph), []
+    if options.weights == "keep" and not has_float16_weights(job.original.graph):
+        return analysis.graph, job.gate(analysis.graph), []
     job.reference.session.rest()  # loading float16 weights takes more than twice their float32 size
-    half = halved(scene.graph, options.selection, job.reference.checks, bool(job.data), scales=options.size is None)
-    if half and (verdict := job.accept(half)).used <= 1:
+    half = with_float16_weights(
+        analysis.graph, options.selection, job.reference.checks, bool(job.data), scales=options.size is None
+    )
+    if half and (verdict := job.gate(half)).limit_ratio <= 1:
         return half, verdict, []
-    full = job.accept(scene.graph)
-    if half and full.used > 1 and verdict.used <= _ROUNDING_ADDS * full.used:  # it is over for its ranks
+    full = job.gate(analysis.graph)
+    if (
+        half and full.limit_ratio > 1 and verdict.limit_ratio <= _ROUNDING_ADDS * full.limit_ratio
+    ):  # it is over for its ranks
         return half, verdict, []
-    return scene.graph, full, ["the weights stay in float32, because float16 moved the outputs too far"]
+    return analysis.graph, full, ["the weights stay in float32, because float16 moved the outputs too far"]
 
 
-def _notes(job: Job, options: Options, lossy: bool, final: Scene, stored: Graph, verdict: Verdict) -> Iterator[str]:
+def _notes(
+    job: Job, options: OptimizeOptions, lossy: bool, final: ModelAnalysis, stored: Graph, verdict: Verdict
+) -> Iterator[str]:
     if lossy and not job.data:
         yield "accuracy was not checked on real data: give --calib to measure the drift"
     if not (lossy or job.data or job.method.published):
         yield "only exact rewrites were made: sample inputs (--calib) would let layers be factorized and narrowed"
-    if lossy and (failure := job.compressor.survey.statistics.no_gradients):
+    if lossy and (failure := job.search.calibrated.statistics.no_gradients):
         yield f"went on without gradients, which costs some accuracy: {failure}"
     if lossy and final.graph.rebuilding:
         yield "second-level factors shrink this file only: weights are rebuilt at load, in memory and in an RKNN model"
@@ -115,7 +123,7 @@ def _notes(job: Job, options: Options, lossy: bool, final: Scene, stored: Graph,
         yield "nothing was trained, since the model is exact"
     if job.forgone:
         yield f"the model is exact, since a lossy one within the limit was only {job.forgone:.2f} times as fast"
-    for name in job.judge.thin if job.judge else ():
+    for name in job.evaluator.thin if job.evaluator else ():
         yield (
             f"few held-out samples show the rare events in {name!r}, so its log-odds are held to a strict limit: "
             "more samples of those events would allow a smaller model"

@@ -13,7 +13,7 @@ from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.drift.results import excess
 from hssvd_onnx.errors import BudgetError, UsageError, one_of
 from hssvd_onnx.graph.io import ModelSource, model_files, save_model
-from hssvd_onnx.options import Options
+from hssvd_onnx.options import OptimizeOptions
 from hssvd_onnx.reporting.schema import Point, Report, Sweep
 from hssvd_onnx.system.files import check_outputs, is_replaceable
 from hssvd_onnx.system.progress import Progress, silent
@@ -38,10 +38,10 @@ def sweep(
         raise UsageError("a sweep measures drift, so it needs sample inputs: give --calib")
     if not shares or any(options.get(name) for name in _BUDGETS):
         raise UsageError("a sweep takes its budgets from --budget and --shares")
-    each = {share: Options(**{**options, budget: share}) for share in sorted(shares, reverse=True)}
+    each = {share: OptimizeOptions(**{**options, budget: share}) for share in sorted(shares, reverse=True)}
     paths = _paths(model, Path(folder), budget, shares) if folder else {}
     job = Job(reference_for(model, calibration, each[min(shares)], progress), each[min(shares)], progress)
-    job.compressor.hurry(budget, shares, job.original)
+    job.search.hurry(budget, shares, job.original)
     points = []
     for share, chosen in each.items():
         try:
@@ -84,7 +84,7 @@ def _save(model: ModelProto, path: Path) -> None:
     save_model(model, path, sign=True)
 
 
-def _is_within(report: Report, options: Options) -> bool:
+def _is_within(report: Report, options: OptimizeOptions) -> bool:
     dropped = (report.score_before or 0) - (report.score_after or 0)
     if options.max_drop and dropped > options.max_drop:
         return False

@@ -14,11 +14,11 @@ from hssvd_onnx.errors import DataError
 from hssvd_onnx.graph.graph import check_interfaces
 from hssvd_onnx.graph.io import ModelSource, load_graph
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.graph.trace import made_up_feeds
-from hssvd_onnx.options import Inputs
+from hssvd_onnx.graph.trace import synthetic_feeds
+from hssvd_onnx.options import DataOptions
 from hssvd_onnx.passes.float16 import ROUNDING
 
-_MADE_UP = 4
+_SYNTHETIC = 4
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,18 @@ class Verification:
 def verify(
     original: ModelSource, optimized: ModelSource, calibration: Calibration = None, **options: Any
 ) -> Verification:
-    """`options` are the fields of `Inputs`."""
-    reference, other = load_reference(original, calibration, how := Inputs(**options)), load_graph(optimized)
+    """`options` are the fields of `DataOptions`."""
+    reference, other = load_reference(original, calibration, how := DataOptions(**options)), load_graph(optimized)
     check_interfaces(reference.graph, other)
-    if judge := reference.judge:
-        if judge.unseen and judge.watched(other) != judge.session.wanted:
+    if evaluator := reference.evaluator:
+        if evaluator.unseen and evaluator.watched(other) != evaluator.session.wanted:
             raise DataError(
-                f"too few held-out samples show the rare events in {judge.unseen[0]!r}, and the other model lacks the "
-                "tensor that comes before them: give more samples of those events"
+                f"too few held-out samples show the rare events in {evaluator.unseen[0]!r}, and the other model "
+                "lacks the tensor that comes before them: give more samples of those events"
             )
-        drifts = judge.measure(judge.open(other))
-        return Verification(excess(drifts) <= 1, len(judge.data.held_out), drifts, None)
-    feeds = made_up_feeds(reference.graph, reference.session, how.input_shapes, _MADE_UP)
+        drifts = evaluator.measure(evaluator.open(other))
+        return Verification(excess(drifts) <= 1, len(evaluator.data.held_out), drifts, None)
+    feeds = synthetic_feeds(reference.graph, reference.session, how.input_shapes, _SYNTHETIC)
     answers = [as_tensors(reference.session(feed)) for feed in feeds]
     for name in reference.graph.outputs:
         values = np.concatenate([answer[name].ravel() for answer in answers])

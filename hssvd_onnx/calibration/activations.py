@@ -8,7 +8,7 @@ from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.runtime import Session, describe, parallel
 
 
-class Tape:
+class ActivationCache:
     """The part of the graph that has not run yet may be edited between steps."""
 
     def __init__(self, graph: Graph, samples: Sequence[Feed]) -> None:

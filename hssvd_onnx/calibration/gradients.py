@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import version_converter
 
-from hssvd_onnx.analysis.geometry import Window
+from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.arrays import Feed, Shape
 from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph
@@ -135,14 +135,14 @@ def _mend_transposed(graph: Graph, node: Node, sizes: Shape) -> None:
     weight = graph.constant(node.inputs[1])
     if weight is None or "output_shape" not in node.attributes or "pads" not in node.attributes:
         return
-    window = Window.of(node, weight.shape[2:])
-    spans, before = (np.array(window.kernel) - 1) * window.dilations, np.array(window.before)
-    after = (np.array(sizes) - 1) * window.strides + spans + 1 - before - node.attributes["output_shape"]
+    geometry = ConvGeometry.of(node, weight.shape[2:])
+    spans, before = (np.array(geometry.kernel) - 1) * geometry.dilations, np.array(geometry.before)
+    after = (np.array(sizes) - 1) * geometry.strides + spans + 1 - before - node.attributes["output_shape"]
     pads = np.concatenate([spans - before, spans - after])
-    if max(window.strides) == 1 and pads.min() >= 0 and node.attributes.get("group", 1) == 1:
+    if max(geometry.strides) == 1 and pads.min() >= 0 and node.attributes.get("group", 1) == 1:
         flipped = np.flip(weight.swapaxes(0, 1), tuple(range(2, weight.ndim)))
         graph.emit(
-            "Conv", [node.inputs[0], flipped], "flipped", node.output, pads=pads.tolist(), dilations=window.dilations
+            "Conv", [node.inputs[0], flipped], "flipped", node.output, pads=pads.tolist(), dilations=geometry.dilations
         )
     else:
         pads, extra = np.concatenate([before, after.clip(0)]), (-after).clip(0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hssvd_onnx.analysis.layers import Layer
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.calibration.settings import Settings
 from hssvd_onnx.calibration.statistics import Statistics
@@ -15,7 +15,7 @@ from hssvd_onnx.linalg.moments import Weighting
 
 
 @dataclass(frozen=True)
-class Survey(Scene):
+class CalibratedModel(ModelAnalysis):
     """What a lossy pass knows when it makes its offers."""
 
     sites: Sequence[Layer]
@@ -29,7 +29,7 @@ class Survey(Scene):
         """One for each group. Without data, all errors count alike."""
         if layer.name in self.statistics.layers:
             return self.statistics.layers[layer.name].groups
-        return [Weighting.plain(weight, layer.window.kernel) for weight in np.split(layer.weight, layer.groups)]
+        return [Weighting.plain(weight, layer.geometry.kernel) for weight in np.split(layer.weight, layer.groups)]
 
     def weighting(self, layer: Layer) -> Weighting:
         """Of a layer that has one group."""

@@ -14,7 +14,7 @@ from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array, Feed, Shape, is_float
 from hssvd_onnx.calibration.gradients import Gradients
 from hssvd_onnx.data.padding import Padding
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session, parallel
@@ -80,7 +80,7 @@ class _Accumulator:
     def __init__(self, layer: Layer, samples: int, padding: Padding | None) -> None:
         self.layer, self._padding = layer, padding
         self.quota = -(-int(np.clip(8 * max(layer.strip, layer.outputs), *_ROWS)) // samples)
-        self.moments = [Moments(layer.window.kernel) for _ in range(layer.groups)]
+        self.moments = [Moments(layer.geometry.kernel) for _ in range(layer.groups)]
         width = layer.outputs // layer.groups
         self.metrics = np.zeros((layer.groups, width, 1 if layer.is_wide else width), np.float32)
         self.importance: list[Array] = []
@@ -99,7 +99,7 @@ class _Accumulator:
         importance = importance * np.float32(emphasis)
         at, weights = draw(importance, self.quota, rng)
         outputs = gradients = np.empty((0, layer.outputs), np.float32)
-        if layer.window.taps > 1:
+        if layer.geometry.taps > 1:
             outputs = layer.rows(y, at)
         if gradient is not None:
             gradients = layer.rows(gradient, at) * np.sqrt(weights / importance[at])[:, None]
@@ -116,7 +116,7 @@ class _Accumulator:
             return
         rows, layer = _Rows(*map(np.concatenate, zip(*self._pending, strict=True))), self.layer
         self._pending = []
-        patches = by_group(rows.patches, layer.window.taps, layer.groups)
+        patches = by_group(rows.patches, layer.geometry.taps, layer.groups)
         outputs, gradients = (np.split(part, layer.groups, 1) for part in (rows.outputs, rows.gradients))
         for group, moments in enumerate(self.moments):
             moments.add(patches[group], rows.weights, outputs[group])
@@ -135,14 +135,14 @@ def collect(
     graph: Graph,
     layers: Sequence[Layer],
     samples: Sequence[Feed],
-    judge: Judge,
+    evaluator: DriftEvaluator,
     gradients: bool,
     seed: int,
     provider: str,
     progress: Progress,
 ) -> Statistics:
     """Stream the samples through the model once. Without `gradients`, every error counts alike."""
-    accumulators, failure = _accumulate(graph, layers, samples, judge, gradients, seed, provider, progress)
+    accumulators, failure = _accumulate(graph, layers, samples, evaluator, gradients, seed, provider, progress)
     with threadpool_limits(1):  # by now the sessions are gone, which held the weights three times over
         finished = parallel(_Accumulator.finish, accumulators)
         return Statistics({layer.name: result for layer, result in zip(layers, finished, strict=True)}, failure)
@@ -152,13 +152,13 @@ def _accumulate(
     graph: Graph,
     layers: Sequence[Layer],
     samples: Sequence[Feed],
-    judge: Judge,
+    evaluator: DriftEvaluator,
     steered: bool,
     seed: int,
     provider: str,
     progress: Progress,
 ) -> tuple[list[_Accumulator], str]:
-    tensors, judged = [layer.output for layer in layers], judge.watched(graph)
+    tensors, judged = [layer.output for layer in layers], evaluator.watched(graph)
     forward = Session(graph, [*judged, *(layer.input for layer in layers), *tensors], provider=provider)
     reverse, only, failure = None, None, ""
     if steered:
@@ -166,7 +166,7 @@ def _accumulate(
             reverse, only = _differentiate(graph, tensors, judged, samples, forward, provider)
         except ModelError as error:
             failure = str(error)
-    accumulators = [_Accumulator(layer, len(samples), judge.data.padding) for layer in layers]
+    accumulators = [_Accumulator(layer, len(samples), evaluator.data.padding) for layer in layers]
 
     def observe(index: int) -> list[tuple[Array, _Rows]]:
         rng, feed = np.random.default_rng([seed, index]), samples[index]
@@ -174,8 +174,8 @@ def _accumulate(
         outputs = {name: values[name] for name in judged}
         if reverse and only in (None, _shapes(feed)):
             with suppress(ModelError):  # an inner size that the examples all shared may differ in this sample
-                gradients = reverse(values, judge.cotangents(feed, outputs, rng))
-        emphasis = judge.emphasis(feed, outputs) if steered else 1
+                gradients = reverse(values, evaluator.cotangents(feed, outputs, rng))
+        emphasis = evaluator.emphasis(feed, outputs) if steered else 1
         return [a.observe(values, gradients.get(a.layer.output), emphasis, rng) for a in accumulators]
 
     with threadpool_limits(1):

@@ -96,7 +96,7 @@ def shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
 
 
 def data_options(given: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `Inputs`, from a command's parameters."""
+    """The fields of `DataOptions`, from a command's parameters."""
     from hssvd_onnx.data.images import Preprocessing
 
     mean, std = (None if given[name] is None else numbers(f"--{name}", given[name], float) for name in ("mean", "std"))
@@ -115,7 +115,7 @@ def target(text: str | None) -> Any:
 
 
 def optimize_options(given: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `Options`, from those of a command's parameters that it has."""
+    """The fields of `OptimizeOptions`, from those of a command's parameters that it has."""
     plain = "flops size latency dtype method weights head seed finetune labels mse alpha shortcut max_drop provider"
     return data_options(given) | {
         **{name: given[name] for name in plain.split() if name in given},

@@ -267,11 +267,11 @@ def export(
 def _deploy(given: dict[str, Any]) -> None:
     from hssvd_onnx.api.deploy import deploy
     from hssvd_onnx.cli import summary
-    from hssvd_onnx.options import Options
+    from hssvd_onnx.options import OptimizeOptions
 
     model, output, how = given["model"], given["output"], _export_options(given)
     _check_files(given, [output], ".json", ".html")
-    options = Options(**arg.optimize_options(given))
+    options = OptimizeOptions(**arg.optimize_options(given))
     with progress_bar() as progress:
         result = deploy(model, output, given["calib"], options, how, progress, say)
     _write_reports(given, result.report, export=result.export)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from hssvd_onnx.arrays import Array, Count
-from hssvd_onnx.passes.candidates import Curve, Narrowing, Offer
+from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, WidthCandidates
 from hssvd_onnx.targets.base import Op
 
 Cost = Callable[[Op], Count]
-Choice = tuple[Curve, int]
+Choice = tuple[Candidates, int]
 _WASTE = 0.005
 """The share of the whole cost that a plan may leave unspent."""
 _HALVINGS = 4
@@ -18,7 +18,7 @@ _ALL = -1  # in place of a narrowing's option: every one of them, along a new fi
 
 
 @dataclass(frozen=True)
-class Economy:
+class Objective:
     cost: Cost
     """What the budget counts."""
     price: Cost
@@ -43,8 +43,10 @@ class Plan:
 class _Slot:
     """The offers that claim the same layers, as one list of options. A single layer's first one leaves it whole."""
 
-    def __init__(self, offers: list[Offer], narrowings: Mapping[str, list[Narrowing]], economy: Economy) -> None:
-        self.offers, self.economy = offers, economy
+    def __init__(
+        self, offers: list[LayerCandidates], narrowings: Mapping[str, list[WidthCandidates]], objective: Objective
+    ) -> None:
+        self.offers, self.objective = offers, objective
         self.options: list[Choice] = [(offer, option) for offer in offers for option in range(len(offer.drift))]
         self.narrowings = list(dict.fromkeys(n for name in offers[0].names for n in narrowings.get(name, ())))
         self.wholes = offers[:1]
@@ -55,7 +57,7 @@ class _Slot:
     def refresh(self) -> None:
         self.drift = np.concatenate([offer.drift for offer in self.offers])
 
-    def table(self, widths: Mapping[Narrowing, int]) -> tuple[Array, Array]:
+    def table(self, widths: Mapping[WidthCandidates, int]) -> tuple[Array, Array]:
         """The price and the cost of every option: `[widths, options]`."""
         key = tuple(widths[narrowing] for narrowing in self.narrowings)
         if key not in self._tables:
@@ -76,18 +78,18 @@ class _Slot:
                 parts = zip(self.offers, ops, strict=True)
                 return np.hstack([sum(map(cost, nodes)) + np.zeros((rows, len(offer.drift))) for offer, nodes in parts])
 
-            price = total(self.economy.price)
-            if time := self.economy.time:
+            price = total(self.objective.price)
+            if time := self.objective.time:
                 allowed = sum(time(op) for whole in self.wholes for op in whole.ops(ends))
                 price[total(time) > allowed * (1 + 1e-9)] = np.inf
             narrowed = sum(x.inputs + x.outputs - sum(sizes[x.name]) for x in self.offers[0].layers) > np.zeros(
                 (rows, 1)
             )
             price[narrowed & self._rigid] = np.inf
-            self._tables[key] = price, total(self.economy.cost)
+            self._tables[key] = price, total(self.objective.cost)
         return self._tables[key]
 
-    def best(self, widths: Mapping[Narrowing, int], rate: float) -> tuple[Array, Array, Array]:
+    def best(self, widths: Mapping[WidthCandidates, int], rate: float) -> tuple[Array, Array, Array]:
         """For each width: the least drift plus price, its cost, and its option."""
         price, cost = self.table(widths)
         values = self.drift + rate * price
@@ -102,7 +104,7 @@ class _Cluster:
     singles: list[_Slot]
     joint: _Slot | None
 
-    def best(self, widths: Mapping[Narrowing, int], rate: float) -> tuple[Array, Array, list[Choice]]:
+    def best(self, widths: Mapping[WidthCandidates, int], rate: float) -> tuple[Array, Array, list[Choice]]:
         """For each width the least drift plus price, and its cost; and the choices at the first width."""
         results = [slot.best(widths, rate) for slot in self.singles]
         value, cost = (sum(result[part] for result in results) + np.zeros(1) for part in (0, 1))
@@ -116,16 +118,16 @@ class _Cluster:
 
 
 class Allocator:
-    def __init__(self, curves: Sequence[Curve], economy: Economy) -> None:
-        self._narrowings = [curve for curve in curves if isinstance(curve, Narrowing)]
-        claims: dict[tuple[str, ...], list[Offer]] = {}
-        for offer in (curve for curve in curves if isinstance(curve, Offer)):
+    def __init__(self, curves: Sequence[Candidates], objective: Objective) -> None:
+        self._narrowings = [curve for curve in curves if isinstance(curve, WidthCandidates)]
+        claims: dict[tuple[str, ...], list[LayerCandidates]] = {}
+        for offer in (curve for curve in curves if isinstance(curve, LayerCandidates)):
             claims.setdefault(offer.names, []).append(offer)
-        by_layer: dict[str, list[Narrowing]] = {}
+        by_layer: dict[str, list[WidthCandidates]] = {}
         for narrowing in self._narrowings:
             for name in narrowing.names:
                 by_layer.setdefault(name, []).append(narrowing)
-        self._slots = {names: _Slot(offers, by_layer, economy) for names, offers in claims.items()}
+        self._slots = {names: _Slot(offers, by_layer, objective) for names, offers in claims.items()}
         joint = {name: names for names in claims if len(names) > 1 for name in names}
         self._clusters = []
         for names, slot in self._slots.items():
@@ -135,12 +137,15 @@ class Allocator:
                 self._clusters.append(_Cluster(singles, slot))
             elif names[0] not in joint:
                 self._clusters.append(_Cluster([slot], None))
-        self._touched: dict[Narrowing, list[_Cluster]] = {narrowing: [] for narrowing in self._narrowings}
+        self._touched: dict[WidthCandidates, list[_Cluster]] = {narrowing: [] for narrowing in self._narrowings}
         for cluster in self._clusters:
             for narrowing in {narrowing for slot in cluster.singles for narrowing in slot.narrowings}:
                 self._touched[narrowing].append(cluster)
         self._between = {
-            n: [sum(map(cost, n.ops(n.ranks[:, 0]))) + np.zeros(len(n.ranks)) for cost in (economy.price, economy.cost)]
+            n: [
+                sum(map(cost, n.ops(n.ranks[:, 0]))) + np.zeros(len(n.ranks))
+                for cost in (objective.price, objective.cost)
+            ]
             for n in self._narrowings
         }
         self._full = {narrowing: len(narrowing.ranks) - 1 for narrowing in self._narrowings}
@@ -204,7 +209,7 @@ class Allocator:
 
     def contenders(self, plan: Plan) -> Iterator[Choice]:
         """For each form, the option that changes something and is nearest to being chosen, if it is near at all."""
-        widths = self._full | {curve: option for curve, option in plan.choices if isinstance(curve, Narrowing)}
+        widths = self._full | {curve: option for curve, option in plan.choices if isinstance(curve, WidthCandidates)}
         for narrowing in self._narrowings:
             if len(narrowing.ranks) > 1:
                 yield narrowing, min(widths[narrowing], len(narrowing.ranks) - 2)
@@ -232,7 +237,7 @@ class Allocator:
         widths = self._widths(rate)
         return self._plan(widths, {cluster: cluster.best(widths, rate)[1:] for cluster in self._clusters}, rate)
 
-    def _widths(self, rate: float) -> dict[Narrowing, int]:
+    def _widths(self, rate: float) -> dict[WidthCandidates, int]:
         """Coordinate descent: a width changes the cost of its neighbours' forms, and those what a width saves."""
         widths = dict(self._full)
         for _ in range(2):
@@ -240,14 +245,14 @@ class Allocator:
                 widths[narrowing] = self._width(narrowing, widths, rate)
         return widths
 
-    def _width(self, narrowing: Narrowing, widths: dict[Narrowing, int], rate: float) -> int:
+    def _width(self, narrowing: WidthCandidates, widths: dict[WidthCandidates, int], rate: float) -> int:
         free = widths | {narrowing: _ALL}
         values = narrowing.drift + rate * self._between[narrowing][0]
         values = values + sum(cluster.best(free, rate)[0] for cluster in self._touched[narrowing])
         return len(values) - 1 - int(values[::-1].argmin())
 
     def _plan(
-        self, widths: dict[Narrowing, int], picks: Mapping[_Cluster, tuple[Array, list[Choice]]], rate: float
+        self, widths: dict[WidthCandidates, int], picks: Mapping[_Cluster, tuple[Array, list[Choice]]], rate: float
     ) -> Plan:
         cost = sum(cost[0] for cost, _ in picks.values()) + sum(self._between[n][1][w] for n, w in widths.items())
         narrowed: list[Choice] = [(n, width) for n, width in widths.items() if width != self._full[n]]

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.op_shapes import count_parameters
 from hssvd_onnx.arrays import Count
-from hssvd_onnx.compression.allocator import Cost, Economy
+from hssvd_onnx.compression.allocator import Cost, Objective
 from hssvd_onnx.targets.base import Op, Target
 
 _SPEED = 0.5
@@ -32,19 +32,19 @@ def total(cost: Cost, ops: Iterable[Op]) -> float:
     return float(sum(map(cost, ops)))
 
 
-def spent(budget: str, scene: Scene, target: Target) -> float:
+def spent(budget: str, analysis: ModelAnalysis, target: Target) -> float:
     return (
-        count_parameters(scene.graph, target)
+        count_parameters(analysis.graph, target)
         if budget == "size"
-        else total(cost_of(budget, target), scene.ops.values())
+        else total(cost_of(budget, target), analysis.ops.values())
     )
 
 
-def economies(budget: str, scene: Scene, target: Target, published: bool) -> list[Economy]:
+def objectives(budget: str, analysis: ModelAnalysis, target: Target, published: bool) -> list[Objective]:
     """The economy to use, and then the one to fall back on if that can't meet the budget."""
     cost, time = cost_of(budget, target), timer(target)
-    plain = Economy(cost, cost, None if published or budget == "size" else time)
+    plain = Objective(cost, cost, None if published or budget == "size" else time)
     if published or budget != "flops":
         return [plain]
-    all_macs, all_time = (max(total(part, scene.ops.values()), 1) for part in (cost, time))
-    return [Economy(cost, lambda op: (1 - _SPEED) * op.macs / all_macs + _SPEED * time(op) / all_time, time), plain]
+    all_macs, all_time = (max(total(part, analysis.ops.values()), 1) for part in (cost, time))
+    return [Objective(cost, lambda op: (1 - _SPEED) * op.macs / all_macs + _SPEED * time(op) / all_time, time), plain]

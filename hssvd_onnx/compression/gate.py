@@ -9,33 +9,33 @@ from hssvd_onnx.compression.reference import Reference
 from hssvd_onnx.drift.results import OutputDrift, check_limits, excess
 from hssvd_onnx.errors import BudgetError, UsageError, one_line
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.options import Options
+from hssvd_onnx.options import OptimizeOptions
 
 
 @dataclass(frozen=True)
 class Verdict:
     drifts: list[OutputDrift]
     score: float | None
-    used: float
+    limit_ratio: float
     """The greatest share of a limit that the model uses. Above 1 it fails."""
 
 
-class Acceptance:
-    def __init__(self, reference: Reference, options: Options) -> None:
-        self._judge, self._options = reference.judge, options
+class AccuracyGate:
+    def __init__(self, reference: Reference, options: OptimizeOptions) -> None:
+        self._evaluator, self._options = reference.evaluator, options
         self.score = self._score(reference.graph)
         """The original's, by the user's metric."""
 
     def __call__(self, graph: Graph) -> Verdict:
         score = self._score(graph)
-        drifts = self._judge.measure(self._judge.open(graph)) if self._judge else []
+        drifts = self._evaluator.measure(self._evaluator.open(graph)) if self._evaluator else []
         return Verdict(drifts, score, max(excess(drifts) * self._options.limits_drift, self._dropped(score)))
 
     def require(self, verdict: Verdict) -> None:
         if self._dropped(verdict.score) > 1:
             scores = f"{self.score:.4g} to {verdict.score:.4g}"
             raise BudgetError(f"the metric falls from {scores}, by more than --max-drop {self._options.max_drop:g}")
-        if verdict.used > 1:
+        if verdict.limit_ratio > 1:
             check_limits(verdict.drifts)
 
     def _dropped(self, score: float | None) -> float:

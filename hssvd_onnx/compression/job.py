@@ -3,19 +3,19 @@
 from dataclasses import replace
 from functools import cached_property
 
-from hssvd_onnx.analysis.model import Scene, look
+from hssvd_onnx.analysis.model import ModelAnalysis, analyze
 from hssvd_onnx.compression import budgets
-from hssvd_onnx.compression.calibrate import survey_of
-from hssvd_onnx.compression.gate import Acceptance
+from hssvd_onnx.compression.calibrate import calibrate
+from hssvd_onnx.compression.gate import AccuracyGate
 from hssvd_onnx.compression.methods import choose_method
 from hssvd_onnx.compression.reference import Reference, load_reference
-from hssvd_onnx.compression.search import Compressor, Outcome, timed_share
+from hssvd_onnx.compression.search import Outcome, Search, timed_share
 from hssvd_onnx.data.dataset import MIN_SAMPLES
 from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.io import ModelSource
 from hssvd_onnx.graph.runtime import Session, check_provider
-from hssvd_onnx.options import Options
+from hssvd_onnx.options import OptimizeOptions
 from hssvd_onnx.passes.exact.batch_normalization import fold_batch_normalization
 from hssvd_onnx.passes.exact.column_pairs import pair_columns
 from hssvd_onnx.passes.exact.guard import ExactRewrites, Rewrite
@@ -36,7 +36,7 @@ LEAST_SPEEDUP = 1.05
 
 
 def reference_for(
-    source: ModelSource, calibration: Calibration, options: Options, progress: Progress, exporting: bool = False
+    source: ModelSource, calibration: Calibration, options: OptimizeOptions, progress: Progress, exporting: bool = False
 ) -> Reference:
     """Read the model and the samples, and refuse the options that don't go with them."""
     method = choose_method(options, calibration is not None)
@@ -58,25 +58,25 @@ def reference_for(
     )
     if reference.data and (method.learns != "nothing" or options.limits_drift or options.training):
         reference.data.require(MIN_SAMPLES, "a lossy rewrite")
-    if options.labels is not None and reference.judge and reference.all_data:
-        Supervision(options.labels, reference.judge, reference.all_data)
+    if options.labels is not None and reference.evaluator and reference.all_data:
+        Supervision(options.labels, reference.evaluator, reference.all_data)
     progress("reading", 1, 1)
     return reference
 
 
 class Job:
-    def __init__(self, reference: Reference, options: Options, progress: Progress) -> None:
+    def __init__(self, reference: Reference, options: OptimizeOptions, progress: Progress) -> None:
         self.reference, self.options, self.progress = reference, options, progress
-        self.judge, self.data = reference.judge, reference.data
+        self.evaluator, self.data = reference.evaluator, reference.data
         self.method = choose_method(options, self.data is not None)
         self.dtype = choose_dtype(options.dtype, bool(self.data and reference.images))
-        self.original = look(
+        self.original = analyze(
             reference.graph, reference.feed, choose_target(options.target, self.dtype), options.selection
         )
         self.original.check_globs()
-        self.accept = Acceptance(reference, options)
+        self.gate = AccuracyGate(reference, options)
         self.exact = ExactRewrites(reference.session, reference.checks)
-        self.scene = self.exact.apply(self.exact.apply_outside(self.original, options.rewrites), self._rewrites())
+        self.analysis = self.exact.apply(self.exact.apply_outside(self.original, options.rewrites), self._rewrites())
         self._preparing = ExactRewrites(reference.session, reference.checks)
         self.forgone: float | None = None
         """The speedup of the last lossy model that wasn't worth its loss."""
@@ -105,48 +105,50 @@ class Job:
         return [fold_query_key] if wanted and self.data and self.options.size is None else []
 
     @cached_property
-    def compressor(self) -> Compressor:
+    def search(self) -> Search:
         rewrites = [add_shortcuts] * self.options.shortcut if self.method.published else [unfuse_projections]
-        survey = survey_of(
-            self._preparing.apply(self.scene, rewrites), self.method, self.judge, self.options, self.progress
+        calibrated = calibrate(
+            self._preparing.apply(self.analysis, rewrites), self.method, self.evaluator, self.options, self.progress
         )
-        return Compressor(survey, self.method, self.judge, self.options.seed, self.progress)
+        return Search(calibrated, self.method, self.evaluator, self.options.seed, self.progress)
 
-    def compress(self, options: Options, room: float = 1) -> Outcome | None:
+    def compress(self, options: OptimizeOptions, room: float = 1) -> Outcome | None:
         """`None` where no lossy rewrite is needed or allowed. A search may use the share `room` of the limits."""
         if options.budget:
             name, share = options.budget
-            return None if self._is_met(name, share) else self.compressor.to_budget(name, share, self.original)
+            return None if self._is_met(name, share) else self.search.to_budget(name, share, self.original)
         if options.fixes_ranks:
-            return self.compressor.to_ranks()
-        if not self.judge or not room:
+            return self.search.to_ranks()
+        if not self.evaluator or not room:
             return None
         self.forgone = None
-        goal, noisy = room * self.judge.allowance, bool(options.max_drop)
-        outcome = self.compressor.to_limit(goal, lambda graph: self.accept(graph).used / room, noisy)
+        goal, noisy = room * self.evaluator.allowance, bool(options.max_drop)
+        outcome = self.search.to_limit(goal, lambda graph: self.gate(graph).limit_ratio / room, noisy)
         if outcome and not self.method.published:
-            speedup = 1 / max(self._time_kept(self.scene.of(outcome.graph)), 1e-3)
+            speedup = 1 / max(self._time_kept(self.analysis.of(outcome.graph)), 1e-3)
             self.forgone = speedup if speedup < LEAST_SPEEDUP else None
         return None if self.forgone else outcome
 
     def _is_met(self, budget: str, share: float) -> bool:
-        if budget == "latency" and self.scene.target.name == "cpu":
-            return share == 1 or timed_share(self.original, self.scene.graph) <= share
-        now, whole = (budgets.spent(budget, scene, scene.target) for scene in (self.scene, self.original))
+        if budget == "latency" and self.analysis.target.name == "cpu":
+            return share == 1 or timed_share(self.original, self.analysis.graph) <= share
+        now, whole = (budgets.spent(budget, analysis, analysis.target) for analysis in (self.analysis, self.original))
         return now <= share * whole and (whole > 0 or share == 1)
 
-    def _time_kept(self, lossy: Scene) -> float:
+    def _time_kept(self, lossy: ModelAnalysis) -> float:
         """As a share of the exact model's."""
         if lossy.target.name == "cpu":
-            return own_share(self.scene.graph, lossy.graph, lossy.trace.feed)
-        exact, now = (budgets.spent("latency", scene, scene.target) for scene in (self.scene, lossy))
+            return own_share(self.analysis.graph, lossy.graph, lossy.trace.feed)
+        exact, now = (budgets.spent("latency", analysis, analysis.target) for analysis in (self.analysis, lossy))
         return now / exact if exact else 1
 
-    def finish(self, outcome: Outcome | None) -> tuple[Scene, ExactRewrites]:
+    def finish(self, outcome: Outcome | None) -> tuple[ModelAnalysis, ExactRewrites]:
         """The result, and all the exact rewrites that are in it."""
         if outcome is None:
-            return self.scene, self.exact
-        scene, both = self.scene.of(outcome.graph), self.exact + self._preparing
+            return self.analysis, self.exact
+        analysis, both = self.analysis.of(outcome.graph), self.exact + self._preparing
         if folds := self._folds():
-            scene = replace(both, original=Session(scene.graph, self.reference.session.wanted)).apply(scene, folds)
-        return scene, both
+            analysis = replace(both, original=Session(analysis.graph, self.reference.session.wanted)).apply(
+                analysis, folds
+            )
+        return analysis, both

@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 
 from hssvd_onnx.analysis.layers import Layer
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.errors import UsageError, one_of
 from hssvd_onnx.linalg.forms import Forms
-from hssvd_onnx.options import Options
-from hssvd_onnx.passes.candidates import Curve, Proposal
+from hssvd_onnx.options import OptimizeOptions
+from hssvd_onnx.passes.candidates import Candidates, Proposal
 from hssvd_onnx.passes.factorization import embedding, low_rank, published, recurrent, tensor_train, tucker
 from hssvd_onnx.passes.pruning import channels, heads
 
@@ -20,7 +20,7 @@ from hssvd_onnx.passes.pruning import channels, heads
 @dataclass(frozen=True)
 class Method:
     name: str
-    proposals: Sequence[Callable[[Survey], Iterable[Proposal]]]
+    proposals: Sequence[Callable[[CalibratedModel], Iterable[Proposal]]]
     needs_data: bool = True
     published: bool = False
     """Its own forms alone, with no regard for whether the target runs them faster."""
@@ -30,20 +30,24 @@ class Method:
     """What a published method makes least under a drift limit."""
 
 
-def _by_energy(groups: Callable[[Survey, Layer], list[Forms]], survey: Survey) -> list[Proposal]:
+def _by_energy(groups: Callable[[CalibratedModel, Layer], list[Forms]], calibrated: CalibratedModel) -> list[Proposal]:
     """One SVD for each layer, at every rank."""
 
-    def propose(layer: Layer) -> list[Curve]:
+    def propose(layer: Layer) -> list[Candidates]:
         ranks = np.arange(1, min(layer.outputs // layer.groups, layer.weight.shape[1]))
-        return [low_rank.LowRank(survey, [layer], low_rank.pair_form(layer.window), groups(survey, layer), [ranks])]
+        return [
+            low_rank.LowRank(
+                calibrated, [layer], low_rank.pair_form(layer.geometry), groups(calibrated, layer), [ranks]
+            )
+        ]
 
-    return [partial(propose, layer) for layer in low_rank.candidates(survey)]
+    return [partial(propose, layer) for layer in low_rank.candidates(calibrated)]
 
 
-def _whitened(survey: Survey, layer: Layer) -> list[Forms]:
+def _whitened(calibrated: CalibratedModel, layer: Layer) -> list[Forms]:
     """BALF whitens by the second moment, mean included, and leaves the bias alone."""
     result = []
-    for weight, w in ((forms.weight, forms.weighting) for forms in low_rank.by_groups(survey, layer)):
+    for weight, w in ((forms.weight, forms.weighting) for forms in low_rank.by_groups(calibrated, layer)):
         if w.response is None:
             moments = replace(w, strip=w.strip + np.outer(w.mean, w.mean))
         else:
@@ -72,7 +76,7 @@ METHODS = {
 }
 
 
-def choose_method(options: Options, has_data: bool) -> Method:
+def choose_method(options: OptimizeOptions, has_data: bool) -> Method:
     one_of("--method", options.method, METHODS)
     method, budget = METHODS[options.method], options.budget
     if method.name == "tucker-pca" and not options.training:

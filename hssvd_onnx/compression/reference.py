@@ -10,14 +10,14 @@ from hssvd_onnx.data.images import channel_axis
 from hssvd_onnx.data.loading import load_data
 from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.data.streaming import find_states
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.normalisation import check_pictures
 from hssvd_onnx.drift.output_kinds import check_kinds
 from hssvd_onnx.graph.graph import Graph, declared_shape
 from hssvd_onnx.graph.io import ModelSource, load_sized
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.graph.trace import made_up_feed, made_up_feeds
-from hssvd_onnx.options import Inputs
+from hssvd_onnx.graph.trace import synthetic_feed, synthetic_feeds
+from hssvd_onnx.options import DataOptions
 
 _CHECKS = 4
 
@@ -33,13 +33,13 @@ class Reference:
     """Inputs of the shape that costs are counted at."""
     checks: list[Feed]
     """For checking exact rewrites: real samples if there are any, and otherwise made-up ones."""
-    judge: Judge | None
+    evaluator: DriftEvaluator | None
     all_data: Dataset | None
     """With the samples that only training uses."""
 
     @property
     def data(self) -> Dataset | None:
-        return self.judge.data if self.judge else None
+        return self.evaluator.data if self.evaluator else None
 
     @property
     def images(self) -> list[str]:
@@ -54,7 +54,7 @@ def image_inputs(graph: Graph, states: Mapping[str, str]) -> list[str]:
 def load_reference(
     source: ModelSource,
     calibration: Calibration,
-    how: Inputs,
+    how: DataOptions,
     *,
     outputs: Sequence[str] = (),
     head: str = "keep",
@@ -69,7 +69,7 @@ def load_reference(
     check_kinds(graph.outputs, how.output_kinds)
     session, states = Session(graph), find_states(graph, how.states)
     if calibration is None:
-        checks = made_up_feeds(graph, session, how.input_shapes, _CHECKS // 2)
+        checks = synthetic_feeds(graph, session, how.input_shapes, _CHECKS // 2)
         return Reference(declare_outputs(graph, checks[0]), size, session, states, checks[0], checks, None, None)
     data = load_data(
         graph,
@@ -83,8 +83,8 @@ def load_reference(
     )
     how.preprocessing.check_used(data.read_from, exporting)
     graph = declare_outputs(graph, data.first)
-    judge = Judge(graph, session, data.usual, how.output_kinds, how.max_drift, states)
+    evaluator = DriftEvaluator(graph, session, data.usual, how.output_kinds, how.max_drift, states)
     if not how.trust_data:
-        check_pictures(graph, judge, how.preprocessing)
-    feed = made_up_feed(graph, how.input_shapes, like=data.first)
-    return Reference(graph, size, judge.session, states, feed, list(data.fit[:_CHECKS]), judge, data)
+        check_pictures(graph, evaluator, how.preprocessing)
+    feed = synthetic_feed(graph, how.input_shapes, like=data.first)
+    return Reference(graph, size, evaluator.session, states, feed, list(data.fit[:_CHECKS]), evaluator, data)

@@ -8,21 +8,21 @@ from itertools import chain
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.op_shapes import count_parameters
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.compression import budgets
-from hssvd_onnx.compression.allocator import Allocator, Economy, Plan
+from hssvd_onnx.compression.allocator import Allocator, Objective, Plan
 from hssvd_onnx.compression.methods import Method
-from hssvd_onnx.compression.sensitivity import Prober
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.compression.sensitivity import SensitivityProbes
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.errors import BudgetError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import parallel
-from hssvd_onnx.passes.candidates import Curve, Narrowing, Offer
+from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, WidthCandidates
 from hssvd_onnx.passes.factorization.low_rank import LowRank, Whole
 from hssvd_onnx.passes.refit import Refit
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.system.progress import Progress, track
 from hssvd_onnx.targets.base import Target
 from hssvd_onnx.targets.timing import TimedCpu, time_graphs
@@ -47,7 +47,7 @@ class Outcome:
     target: Target
 
 
-def timed_share(original: Scene, graph: Graph) -> float:
+def timed_share(original: ModelAnalysis, graph: Graph) -> float:
     """How much of the original's time a graph takes on this machine."""
     before, after = time_graphs([original.graph, graph], original.trace.feed, seconds=1)
     return after / before
@@ -58,43 +58,50 @@ def _next_goal(trials: Sequence[tuple[float, float]], stride: float) -> float:
 
     The share follows a power of the prediction, often well under one, which the last two builds show.
     """
-    (drift, used), power = trials[-1], 1.0
+    (drift, limit_ratio), power = trials[-1], 1.0
     if len(trials) > 1 and trials[-2][0] != drift:
-        power = float(np.clip(np.log(used / trials[-2][1]) / np.log(drift / trials[-2][0]), 0.4, 1.5))
-    goal = drift * float(np.clip((_SOUGHT / used) ** (1 / power), 1 / stride, stride))
-    low = max((drift for drift, used in trials if used <= 1), default=0)
-    high = min((drift for drift, used in trials if used > 1), default=np.inf)
+        power = float(np.clip(np.log(limit_ratio / trials[-2][1]) / np.log(drift / trials[-2][0]), 0.4, 1.5))
+    goal = drift * float(np.clip((_SOUGHT / limit_ratio) ** (1 / power), 1 / stride, stride))
+    low = max((drift for drift, limit_ratio in trials if limit_ratio <= 1), default=0)
+    high = min((drift for drift, limit_ratio in trials if limit_ratio > 1), default=np.inf)
     return goal if low < goal < high else float(np.sqrt(max(low, high / 100) * high))
 
 
-class Compressor:
-    def __init__(self, survey: Survey, method: Method, judge: Judge | None, seed: int, progress: Progress) -> None:
-        self.survey, self._method, self._seed, self._progress = survey, method, seed, progress
-        self.curves: list[Curve] = [Whole(survey, site, method.published) for site in survey.sites]
-        proposals = [proposal for propose in method.proposals for proposal in propose(survey)]
+class Search:
+    def __init__(
+        self,
+        calibrated: CalibratedModel,
+        method: Method,
+        evaluator: DriftEvaluator | None,
+        seed: int,
+        progress: Progress,
+    ) -> None:
+        self.calibrated, self._method, self._seed, self._progress = calibrated, method, seed, progress
+        self.curves: list[Candidates] = [Whole(calibrated, site, method.published) for site in calibrated.sites]
+        proposals = [proposal for propose in method.proposals for proposal in propose(calibrated)]
         with threadpool_limits(1):
             results = parallel(lambda proposal: proposal(), proposals)
             for _, curves in zip(track(proposals, "decomposing", progress), results, strict=True):
                 self.curves += [curve for curve in curves if len(curve.ranks)]
-        self._prober, self._hurried = None, False
+        self._probes, self._hurried = None, False
         self._allocators: dict[str, list[Allocator]] = {}
-        if judge and survey.samples and method.learns == "gradients":
-            affordable = _PROBE_MACS / max(budgets.total(budgets.macs, survey.ops.values()), 1)
-            affordable = min(affordable, _PROBE_NODES / len(survey.ops))
-            samples = survey.samples[-int(np.clip(affordable, *_PROBE_SAMPLES)) :]
-            self._prober = Prober(survey, self.curves, judge, samples)
+        if evaluator and calibrated.samples and method.learns == "gradients":
+            affordable = _PROBE_MACS / max(budgets.total(budgets.macs, calibrated.ops.values()), 1)
+            affordable = min(affordable, _PROBE_NODES / len(calibrated.ops))
+            samples = calibrated.samples[-int(np.clip(affordable, *_PROBE_SAMPLES)) :]
+            self._probes = SensitivityProbes(calibrated, self.curves, evaluator, samples)
         else:
             for curve in self.curves:
                 curve.drift = curve.drift / max(curve.energy, 1e-30)
 
-    def hurry(self, budget: str, shares: Sequence[float], original: Scene) -> None:
+    def hurry(self, budget: str, shares: Sequence[float], original: ModelAnalysis) -> None:
         """Get ready for many budgets: probe once for all of them, and from now on refit on fewer samples."""
         (whole, now), allocator = self._spent(budget, original), self._allocators_for(budget)[0]
         for share in np.quantile(shares, [0.5, 0.15, 0.85]):
             self._probe(allocator, partial(allocator.saving, now - share * whole), rounds=1)
         self._hurried = True
 
-    def to_budget(self, budget: str, share: float, original: Scene) -> Outcome:
+    def to_budget(self, budget: str, share: float, original: ModelAnalysis) -> Outcome:
         """The least drift that keeps at most this share of what `original` costs."""
         timed, (whole, now) = self._is_timed(budget), self._spent(budget, original)
 
@@ -104,7 +111,7 @@ class Compressor:
             return self._parameters(plan) / whole if budget == "size" else (now - plan.saved) / whole
 
         if timed:  # the cost model doesn't know what the runtime would have done to the original by itself
-            whole = now / timed_share(original, self.survey.graph)
+            whole = now / timed_share(original, self.calibrated.graph)
         for allocator in self._allocators_for(budget):
             needed = now - share * whole
             if not self._hurried and (timed or allocator.most_saved() >= needed):
@@ -137,9 +144,9 @@ class Compressor:
 
     def to_ranks(self) -> Outcome | None:
         """Each offer has one option, which is taken wherever it saves parameters."""
-        allocator = Allocator(self.curves, Economy(budgets.parameters, budgets.parameters, None))
+        allocator = Allocator(self.curves, Objective(budgets.parameters, budgets.parameters, None))
         plan = allocator.saving(np.inf)
-        return Outcome(self.build(plan), plan, allocator, "", self.survey.target) if plan.saved > 0 else None
+        return Outcome(self.build(plan), plan, allocator, "", self.calibrated.target) if plan.saved > 0 else None
 
     def to_limit(self, goal: float, check: Callable[[Graph], float], noisy: bool) -> Outcome | None:
         """The cheapest model for which `check`, the share of a limit that it uses, is at most 1.
@@ -148,78 +155,80 @@ class Compressor:
         isn't proportional to the drift, is followed in smaller steps.
         """
         budget = self._method.saves if self._method.published else "latency"
-        economy = budgets.economies(budget, self.survey, self.survey.target, self._method.published)[0]
-        allocator = Allocator(self.curves, economy)
+        objective = budgets.objectives(budget, self.calibrated, self.calibrated.target, self._method.published)[0]
+        allocator = Allocator(self.curves, objective)
         self._probe(allocator, lambda: allocator.within(goal))
         best, trials, stride = None, list[tuple[float, float]](), 4 if noisy else 50
         for attempt in range(8 if noisy else 6):
             plan = allocator.within(goal)
             if plan.saved <= (best.plan.saved if best else 0) and (attempt or not plan.drift):
-                if any(used > 1 for _, used in trials) or allocator.most_saved() <= plan.saved:
+                if any(limit_ratio > 1 for _, limit_ratio in trials) or allocator.most_saved() <= plan.saved:
                     break
                 goal *= 4
                 continue
             graph = self.build(plan)
-            if (used := check(graph)) <= 1:
-                best = Outcome(graph, plan, allocator, budget, self.survey.target)
-            if best and (_CLOSE_ENOUGH <= used <= 1 or attempt >= (5 if noisy else 3)):
+            if (limit_ratio := check(graph)) <= 1:
+                best = Outcome(graph, plan, allocator, budget, self.calibrated.target)
+            if best and (_CLOSE_ENOUGH <= limit_ratio <= 1 or attempt >= (5 if noisy else 3)):
                 break
-            trials.append((plan.drift or goal, max(used, 1e-9)))
+            trials.append((plan.drift or goal, max(limit_ratio, 1e-9)))
             goal = _next_goal(trials, stride)
         return best
 
     def build(self, plan: Plan, refit: bool = True) -> Graph:
-        survey = self.survey
-        draft = Draft.of(survey.graph, survey.sites)
-        place = {site.name: index for index, site in enumerate(survey.sites)}
+        calibrated = self.calibrated
+        state = RewriteState.of(calibrated.graph, calibrated.sites)
+        place = {site.name: index for index, site in enumerate(calibrated.sites)}
         choices = sorted(
-            plan.choices, key=lambda choice: (not isinstance(choice[0], Narrowing), place[choice[0].names[0]])
+            plan.choices, key=lambda choice: (not isinstance(choice[0], WidthCandidates), place[choice[0].names[0]])
         )
         first = min((place[curve.names[0]] for curve, _ in choices if not isinstance(curve, Whole)), default=len(place))
-        fitter = Refit(survey, draft, self._seed, self._hurried) if refit and self._prober else None
+        fitter = Refit(calibrated, state, self._seed, self._hurried) if refit and self._probes else None
         for curve, option in track(choices, "refitting" if fitter else "rewriting", self._progress):
             if place[curve.names[0]] >= first:
-                curve.build(draft, option, fitter)
-        draft.graph.prune()
-        return draft.graph
+                curve.build(state, option, fitter)
+        state.graph.prune()
+        return state.graph
 
     def _probe(self, allocator: Allocator, plan: Callable[[], Plan], rounds: int = 2) -> None:
         """The second round looks again where the first one has moved the ranks."""
-        if self._prober:
+        if self._probes:
             for _ in range(rounds):
-                self._prober.probe(list(allocator.contenders(plan())), self._progress)
+                self._probes.probe(list(allocator.contenders(plan())), self._progress)
                 for other in (allocator, *chain(*self._allocators.values())):
                     other.refresh()
 
     def _allocators_for(self, budget: str) -> list[Allocator]:
         if budget not in self._allocators:
-            economies = budgets.economies(budget, self.survey, self._target(budget), self._method.published)
-            self._allocators[budget] = [Allocator(self.curves, economy) for economy in economies]
+            objectives = budgets.objectives(budget, self.calibrated, self._target(budget), self._method.published)
+            self._allocators[budget] = [Allocator(self.curves, objective) for objective in objectives]
         return self._allocators[budget]
 
     def _is_timed(self, budget: str) -> bool:
-        return budget == "latency" and self.survey.target.name == "cpu"
+        return budget == "latency" and self.calibrated.target.name == "cpu"
 
     def _target(self, budget: str) -> Target:
-        return self._timed_target if self._is_timed(budget) else self.survey.target
+        return self._timed_target if self._is_timed(budget) else self.calibrated.target
 
-    def _spent(self, budget: str, original: Scene) -> list[float]:
+    def _spent(self, budget: str, original: ModelAnalysis) -> list[float]:
         """By the original, and after the exact rewrites."""
-        return [max(budgets.spent(budget, scene, self._target(budget)), 1e-9) for scene in (original, self.survey)]
+        return [
+            max(budgets.spent(budget, analysis, self._target(budget)), 1e-9) for analysis in (original, self.calibrated)
+        ]
 
     def _parameters(self, plan: Plan) -> int:
         """Those of the plan's graph, and the biases that a refit may add to it."""
-        count = count_parameters(self.build(plan, refit=False), self.survey.target)
-        for curve, option in plan.choices if self._prober else ():
+        count = count_parameters(self.build(plan, refit=False), self.calibrated.target)
+        for curve, option in plan.choices if self._probes else ():
             layer = curve.layers[0]
             if isinstance(curve, Whole) and curve.refits and layer.bias is None:
                 count += layer.outputs
-            elif isinstance(curve, LowRank) and self.survey.target.rounding:
+            elif isinstance(curve, LowRank) and self.calibrated.target.rounding:
                 count += int(curve.ranks[option].max()) * layer.groups
         return count
 
     @cached_property
     def _timed_target(self) -> Target:
         self._progress("timing candidates", 0, 1)
-        sizes = {site.name: (site.inputs, site.outputs) for site in self.survey.sites}
-        return TimedCpu(op for offer in self.curves if isinstance(offer, Offer) for op in offer.ops(sizes))
+        sizes = {site.name: (site.inputs, site.outputs) for site in self.calibrated.sites}
+        return TimedCpu(op for offer in self.curves if isinstance(offer, LayerCandidates) for op in offer.ops(sizes))

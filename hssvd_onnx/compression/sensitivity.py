@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from hssvd_onnx.arrays import Array, Feed
-from hssvd_onnx.calibration.activations import Tape
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.activations import ActivationCache
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.compression.allocator import Choice
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.graph.runtime import parallel
-from hssvd_onnx.passes.candidates import Curve, Narrowing
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.candidates import Candidates, WidthCandidates
+from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.system.progress import Progress, track
 
 MAX_PROBES = 96
@@ -24,15 +24,21 @@ _NEAR = 0.7
 """A probe speaks for options whose predicted drift is within this logarithm of its own."""
 
 
-class Prober:
-    def __init__(self, survey: Survey, curves: Sequence[Curve], judge: Judge, samples: Sequence[Feed]) -> None:
-        self._survey, self._judge, self._samples = survey, judge, list(samples)
+class SensitivityProbes:
+    def __init__(
+        self,
+        calibrated: CalibratedModel,
+        curves: Sequence[Candidates],
+        evaluator: DriftEvaluator,
+        samples: Sequence[Feed],
+    ) -> None:
+        self._calibrated, self._evaluator, self._samples = calibrated, evaluator, list(samples)
         self._predicted = {curve: curve.drift for curve in curves if curve.drift.any()}
-        self._trials: list[tuple[Curve, float, Array]] = []
-        self._points: dict[Curve, list[tuple[float, float]]] = {}
+        self._trials: list[tuple[Candidates, float, Array]] = []
+        self._points: dict[Candidates, list[tuple[float, float]]] = {}
         """The logarithms of predicted and measured drift."""
-        self._place = {layer.name: place for place, layer in enumerate(survey.sites)}
-        self._originals = list(parallel(judge.session, self._samples))
+        self._place = {layer.name: place for place, layer in enumerate(calibrated.sites)}
+        self._originals = list(parallel(evaluator.session, self._samples))
 
     def probe(self, choices: Sequence[Choice], progress: Progress) -> None:
         """Measure the choices that earlier probes don't cover, and correct every curve."""
@@ -41,13 +47,13 @@ class Prober:
             wanted = [
                 wanted[index] for index in np.sort(np.random.default_rng(0).permutation(len(wanted))[:MAX_PROBES])
             ]
-        tape = Tape(self._survey.graph, self._samples)
+        cache = ActivationCache(self._calibrated.graph, self._samples)
         for curve, option in track(wanted, "probing", progress):
-            tape.advance([curve.layers[0].input], len(self._samples))
-            draft = Draft.of(self._survey.graph, self._survey.sites)
-            curve.build(draft, option, None)
-            outputs = tape.run(draft.graph, self._judge.watched(draft.graph))
-            losses = np.maximum(list(map(self._judge.loss, self._samples, self._originals, outputs)), _FLOOR)
+            cache.advance([curve.layers[0].input], len(self._samples))
+            state = RewriteState.of(self._calibrated.graph, self._calibrated.sites)
+            curve.build(state, option, None)
+            outputs = cache.run(state.graph, self._evaluator.watched(state.graph))
+            losses = np.maximum(list(map(self._evaluator.loss, self._samples, self._originals, outputs)), _FLOOR)
             self._trials.append((curve, float(np.log(self._predicted[curve][option])), losses))
         self._points = {}
         for (curve, level, _), loss in zip(self._trials, _pooled([trial[2] for trial in self._trials]), strict=True):
@@ -62,7 +68,7 @@ class Prober:
         level = np.log(self._predicted[curve][option])
         return all(abs(level - known) > _NEAR for known, _ in self._points.get(curve, ()))
 
-    def _correction(self, curve: Curve, levels: Array) -> Array:
+    def _correction(self, curve: Candidates, levels: Array) -> Array:
         """The log of measured over predicted drift: from the curve's own probes, else from those most like it."""
         if not self._points:
             return np.zeros_like(levels)
@@ -70,11 +76,11 @@ class Prober:
             predicted, measured = np.sort(self._points[curve], 0).T
             return np.asarray(np.interp(levels, predicted, measured - predicted))
 
-        def distance(other: Curve) -> tuple[bool, bool, bool, int]:
+        def distance(other: Candidates) -> tuple[bool, bool, bool, int]:
             gap = abs(self._place[other.names[0]] - self._place[curve.names[0]])
             unlike = other.layers[0].weight.shape != curve.layers[0].weight.shape
             return (
-                isinstance(other, Narrowing) != isinstance(curve, Narrowing),
+                isinstance(other, WidthCandidates) != isinstance(curve, WidthCandidates),
                 set(other.names).isdisjoint(curve.names),
                 unlike,
                 gap,

@@ -108,7 +108,7 @@ class Dataset:
     views: Views | None = None
 
     @classmethod
-    def made_up(cls, feeds: Sequence[Feed]) -> "Dataset":
+    def synthetic(cls, feeds: Sequence[Feed]) -> "Dataset":
         count, places = len(feeds), range(len(feeds))
         return cls(feeds[0], feeds, feeds, np.arange(count), count, count, count, (places, places), "", is_real=False)
 

@@ -7,7 +7,7 @@ from scipy.special import log_softmax, softmax
 
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.drift.bounds import ratio_bound
-from hssvd_onnx.drift.metrics import FEW_COLUMNS, NET_PRIOR, TINY, Measure, as_rows, from_rows, means, net_changes
+from hssvd_onnx.drift.metrics import FEW_COLUMNS, NET_PRIOR, TINY, DriftMetric, as_rows, from_rows, means, net_changes
 
 _DECIDED = np.log([16, 1000]), [0.9, 0.55]
 """For so many classes, how far the usual winner must be from an even share towards certainty for KL to reflect it."""
@@ -15,7 +15,7 @@ _SELDOM_UNSURE = 0.06
 _LARGEST_SHARPENED, _MOST_TRACKED = 4096, 256
 
 
-class Classes(Measure):
+class Classes(DriftMetric):
     """KL divergence. `squashed` says that the output holds probabilities and not logits."""
 
     agreement_name, counts_answers = "top-1 agreement", True

@@ -17,7 +17,7 @@ from hssvd_onnx.drift.events import (
     bernoulli_slope,
     candidacy,
 )
-from hssvd_onnx.drift.metrics import EVIDENCE, FEW_COLUMNS, TINY, Features, Measure, Values, as_rows, from_rows
+from hssvd_onnx.drift.metrics import EVIDENCE, FEW_COLUMNS, TINY, DriftMetric, Features, Values, as_rows, from_rows
 
 _CONFIDENT = 0.25
 _BOX = 5.0  # a box moved by a tenth of its size, along one axis, costs as much as a score moved from 0.5 to 0.65
@@ -215,7 +215,7 @@ def _as_slice(columns: Array) -> slice | Array:
     return slice(columns[0], columns[-1] + 1) if columns[-1] - columns[0] + 1 == len(columns) else columns
 
 
-class Boxes(Measure):
+class Boxes(DriftMetric):
     """An output that describes what the scores in another output have found. Only those anchors count."""
 
     kind, limit, agreement_name, counts_answers, summed = "boxes", 0.012, "boxes kept", True, True
@@ -258,7 +258,7 @@ class Boxes(Measure):
         return np.array([[(errors[found] < _BOX * 0.25**2).sum()], [found.sum()]])
 
 
-class Distances(Measure):
+class Distances(DriftMetric):
     """A YOLOv8 raw head's boxes: KL over each side's 16 bins, weighted by the class score at that cell."""
 
     kind, limit, agreement_name, counts_answers, summed, prior = "distances", 0.02, "box sides kept", True, True, 1.0

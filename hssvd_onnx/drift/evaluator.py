@@ -10,13 +10,13 @@ import numpy as np
 from hssvd_onnx.arrays import Array, Feed, is_float
 from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.drift.events import Events, Margins
-from hssvd_onnx.drift.evidence import further_measures, hiding_nodes, thin_outputs
-from hssvd_onnx.drift.metrics import Measure
+from hssvd_onnx.drift.evidence import further_metrics, hiding_nodes, thin_outputs
+from hssvd_onnx.drift.metrics import DriftMetric
 from hssvd_onnx.drift.output_kinds import Reading, read_outputs
 from hssvd_onnx.drift.results import OutputDrift, worst
 from hssvd_onnx.drift.rounding import Run, as_tensors
 from hssvd_onnx.drift.tally import BROKEN, Tally, is_broken
-from hssvd_onnx.drift.traits import Traits
+from hssvd_onnx.drift.traits import OutputTraits
 from hssvd_onnx.errors import DataError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session, parallel
@@ -30,7 +30,7 @@ _VIEWS, _VIEW_RUNS, _LOOSE = 12, 1536, 1.45
 """Views are run once a bound is this many times its drift, as it is when some 14 samples decide it."""
 
 
-class Judge:
+class DriftEvaluator:
     def __init__(
         self,
         graph: Graph,
@@ -46,7 +46,7 @@ class Judge:
         examples = self._examples()
         needs_shapes = any(value.ndim > 2 for value in examples[0].values())
         shapes = trace(graph, data.fit[0]).shapes if needs_shapes else {}
-        outputs = [Traits(graph, shapes, examples, name) for name in graph.outputs]
+        outputs = [OutputTraits(graph, shapes, examples, name) for name in graph.outputs]
         self.readings = read_outputs(outputs, examples, kinds or {}, states)
         self.thin: dict[str, bool] = {}
         """The outputs with rare events that the held-out samples hardly show, and whether that is so of all of them."""
@@ -56,17 +56,17 @@ class Judge:
             if inner := [node.inputs[0] for x in outputs for node in hiding_nodes(graph, x, x.name in self.thin)]:
                 self.session, self._originals, self._room = Session(graph, [*graph.outputs, *inner]), {}, _BYTES
                 examples = self._examples()
-            traits = partial(Traits, graph, shapes, examples)
+            traits = partial(OutputTraits, graph, shapes, examples)
             for reading in self.readings:
-                reading.measures += further_measures(graph, reading, reading.traits.name in self.thin, traits)
+                reading.metrics += further_metrics(graph, reading, reading.traits.name in self.thin, traits)
         for output in outputs:
             output.release()
-        self.measures = [measure for reading in self.readings for measure in reading.all]
+        self.metrics = [metric for reading in self.readings for metric in reading.all]
 
     @property
     def allowance(self) -> float:
         """How many times the default limits are allowed."""
-        return min(self._limit(x) / x.measures[0].limit for x in self.readings)
+        return min(self._limit(x) / x.metrics[0].limit for x in self.readings)
 
     @property
     def unseen(self) -> list[str]:
@@ -74,7 +74,7 @@ class Judge:
         return [x.traits.name for x in self.readings if self.thin.get(x.traits.name) and x.traits.is_squashed]
 
     def _limit(self, reading: Reading) -> float:
-        return self._max_drift or reading.measures[0].limit
+        return self._max_drift or reading.metrics[0].limit
 
     def _examples(self) -> list[Feed]:
         """The original's outputs on some samples. Small ones need more samples to show their rare values."""
@@ -159,7 +159,7 @@ class Judge:
         return [worst(tally.drift(groups) for tally in column) for column in zip(*tallies, strict=True)]
 
     def loss(self, feed: Feed, original: Feed, new: Feed, count: int = 1) -> float:
-        """The mean steering loss of a feed's `count` samples, summed over measures in units of their default limits."""
+        """The mean steering loss of a feed's `count` samples, summed over metrics in units of their default limits."""
         original, new = self._real(feed, original), self._real(feed, new)
         return sum(
             (BROKEN if is_broken(original[m.name], new[m.name]) else m.loss(original, new[m.name])) * _weight(m, count)
@@ -176,10 +176,10 @@ class Judge:
         """Of `loss`, at each of the new outputs."""
         answers = self._real(feed, original)
 
-        def gradient(measure: Measure, value: Array) -> Array:
-            if value.shape != answers[measure.name].shape:
+        def gradient(metric: DriftMetric, value: Array) -> Array:
+            if value.shape != answers[metric.name].shape:
                 return np.zeros_like(value)
-            return np.asarray(measure.gradient(answers, value) * _weight(measure, count))
+            return np.asarray(metric.gradient(answers, value) * _weight(metric, count))
 
         return self._vectors(feed, new, gradient)
 
@@ -187,16 +187,16 @@ class Judge:
         """A random vector for each output, whose covariance is the Hessian of `loss`."""
         original = self._real(feed, outputs)
 
-        def cotangent(measure: Measure, value: Array) -> Array:
+        def cotangent(metric: DriftMetric, value: Array) -> Array:
             noise = rng.standard_normal(value.shape, np.float32)
-            return np.asarray(measure.cotangent(original, noise) * np.sqrt(_weight(measure, 1)))
+            return np.asarray(metric.cotangent(original, noise) * np.sqrt(_weight(metric, 1)))
 
         return self._vectors(feed, outputs, cotangent)
 
-    def _steering(self, original: Feed, new: Feed) -> Iterator[Measure]:
-        return (m for m in self.measures if m.steering and m.name in new and original[m.name].size)
+    def _steering(self, original: Feed, new: Feed) -> Iterator[DriftMetric]:
+        return (m for m in self.metrics if m.steering and m.name in new and original[m.name].size)
 
-    def _vectors(self, feed: Feed, outputs: Feed, make: Callable[[Measure, Array], Array]) -> Feed:
+    def _vectors(self, feed: Feed, outputs: Feed, make: Callable[[DriftMetric, Array], Array]) -> Feed:
         """A vector at each output of floats, which is zero at padding tokens."""
         values = self._real(feed, outputs)
         vectors = {
@@ -204,9 +204,9 @@ class Judge:
             for name in self.session.wanted
             if is_float(outputs.get(name))
         }
-        for measure in (m for m in self._steering(values, values) if m.name in vectors):
-            vector, result = vectors[measure.name], make(measure, values[measure.name])
-            if (real := self._real_rows(feed, measure.name, vector)) is None:
+        for metric in (m for m in self._steering(values, values) if m.name in vectors):
+            vector, result = vectors[metric.name], make(metric, values[metric.name])
+            if (real := self._real_rows(feed, metric.name, vector)) is None:
                 vector += result
             else:
                 vector[real] += result[0]
@@ -241,5 +241,5 @@ def _check_finite(outputs: Feed) -> None:
         raise DataError(f"the model's own output {bad[0]!r} is NaN or infinite on this data")
 
 
-def _weight(measure: Measure, count: int) -> float:
-    return float(measure.steering / (measure.limit * count**measure.summed))
+def _weight(metric: DriftMetric, count: int) -> float:
+    return float(metric.steering / (metric.limit * count**metric.summed))

@@ -15,7 +15,7 @@ from hssvd_onnx.drift.metrics import (
     NET_PRIOR,
     TINY,
     UNUSUAL,
-    Measure,
+    DriftMetric,
     as_rows,
     from_rows,
     net_changes,
@@ -79,8 +79,8 @@ class Link:
         return from_rows(gradient, shape, self.axis)
 
 
-class Events(Measure):
-    """A measure that is counted over events, and so says little where the held-out samples show few."""
+class Events(DriftMetric):
+    """A metric that is counted over events, and so says little where the held-out samples show few."""
 
     summed = True
     watched: Array
@@ -95,7 +95,7 @@ class Scores(Events):
     """Bernoulli KL of independent probabilities, for each event, so that the background doesn't dilute it.
 
     Each column is counted on its rarer side. With `weights`, only the columns that have one are judged, and only near
-    their events: another measure then covers the rest.
+    their events: another metric then covers the rest.
     """
 
     kind, limit, agreement_name, counts_answers = "scores", 0.02, "decisions kept", True
@@ -178,7 +178,7 @@ def _positives(p: Array) -> float:
 
 
 def rare_classes(link: Link, examples: Sequence[Array]) -> Scores | None:
-    """A measure for the classes that have far less than an even share, and for all that isn't a dominant background."""
+    """A metric for the classes that have far less than an even share, and for all that isn't a dominant background."""
     shares = np.mean([link(example).mean(0) for example in examples if example.size], 0)
     width, rows = len(shares), examples[0].size // len(shares)
     weights = np.zeros(width)
@@ -192,7 +192,7 @@ def rare_classes(link: Link, examples: Sequence[Array]) -> Scores | None:
     return Scores(link, examples, weights) if weights.any() else None
 
 
-class Margins(Measure):
+class Margins(DriftMetric):
     """What comes before a squashing function, for events that the samples hardly show.
 
     It is the squared error of the log-odds where each column comes nearest to its event. The limit lets the odds of

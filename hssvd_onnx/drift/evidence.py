@@ -8,9 +8,9 @@ from hssvd_onnx.analysis.outputs import DECIDING, SQUASHING, softmax_axis
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.drift.bounds import by_group
 from hssvd_onnx.drift.events import FIRES, Events, Margins, Scores
-from hssvd_onnx.drift.metrics import EVIDENCE, FEW_COLUMNS, Measure, Values
+from hssvd_onnx.drift.metrics import EVIDENCE, FEW_COLUMNS, DriftMetric, Values
 from hssvd_onnx.drift.output_kinds import Reading, classes, infer
-from hssvd_onnx.drift.traits import Traits
+from hssvd_onnx.drift.traits import OutputTraits
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 
@@ -20,7 +20,7 @@ def thin_outputs(readings: Sequence[Reading], held_out: Iterable[Sequence[Feed]]
 
     `held_out` has the original's outputs at each step of each sample.
     """
-    counted = [(reading.traits.name, measure) for reading in readings for measure in _counted(reading)]
+    counted = [(reading.traits.name, metric) for reading in readings for metric in _counted(reading)]
     if not counted:
         return {}
     fired = [
@@ -38,31 +38,33 @@ def thin_outputs(readings: Sequence[Reading], held_out: Iterable[Sequence[Feed]]
 
 def _counted(reading: Reading) -> list[Events]:
     """A column that never wins is nothing rare in what is probably a regression."""
-    events = [measure for measure in reading.all if isinstance(measure, Events) and measure.steering]
+    events = [metric for metric in reading.all if isinstance(metric, Events) and metric.steering]
     return [x for x in events if x.watched.any() and not (x in reading.doubts and _competes(x))]
 
 
-def _competes(measure: Measure) -> bool:
-    return isinstance(measure, Scores) and measure.link.function == "softmax"
+def _competes(metric: DriftMetric) -> bool:
+    return isinstance(metric, Scores) and metric.link.function == "softmax"
 
 
-def hiding_nodes(graph: Graph, output: Traits, is_thin: bool) -> list[Node]:
+def hiding_nodes(graph: Graph, output: OutputTraits, is_thin: bool) -> list[Node]:
     """The nodes whose inputs are judged too: a decision hides how near it was, and a sigmoid how far."""
     ops = DECIDING if output.is_discrete else SQUASHING if is_thin else set()
     return [node for node in output.sources if node.op in ops and node.inputs[0] in graph.producers]
 
 
-def further_measures(graph: Graph, reading: Reading, is_thin: bool, traits: Callable[[str], Traits]) -> list[Measure]:
-    x, measures = reading.traits, list[Measure]()
+def further_metrics(
+    graph: Graph, reading: Reading, is_thin: bool, traits: Callable[[str], OutputTraits]
+) -> list[DriftMetric]:
+    x, metrics = reading.traits, list[DriftMetric]()
     for node in hiding_nodes(graph, x, is_thin):
         before = traits(node.inputs[0])
         if node.op in SQUASHING:
             axis = softmax_axis(graph, node) if node.op == "Softmax" else before.axis
-            measures.append(Margins(before.name, before.values, axis, node.op == "Softmax"))
+            metrics.append(Margins(before.name, before.values, axis, node.op == "Softmax"))
         elif not before.is_discrete:
-            measures += classes(before) if node.op.startswith("Arg") and before.width > 1 else infer(before).all
-    if not is_thin or measures:
-        return measures
+            metrics += classes(before) if node.op.startswith("Arg") and before.width > 1 else infer(before).all
+    if not is_thin or metrics:
+        return metrics
     if x.is_bounded:  # its logits are out of reach, as inside an If, so even its tiny scores must stay as they are
         return [Values(x.name, x.values, x.axis)]
     return [Margins(x.name, x.values, x.axis, any(map(_competes, _counted(reading))))]

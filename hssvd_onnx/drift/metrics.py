@@ -19,14 +19,14 @@ UNUSUAL = 0.7
 """A column is at its most unusual beyond the peak that this share of the samples stay under."""
 
 
-class Measure(ABC):
+class DriftMetric(ABC):
     """One reading of a tensor. Methods take all of the original's outputs for a sample, since one may weigh another."""
 
     kind: str
     limit: float
     """The default limit on drift, chosen to cost under one point."""
     steering = 1.0
-    """The weight of its loss, in units of its limit, beside those of other measures."""
+    """The weight of its loss, in units of its limit, beside those of other metrics."""
     agreement_name: str
     counts_answers = False
     """Whether the agreement is a share of things that can be counted."""
@@ -113,7 +113,7 @@ def variances(examples: Sequence[Array], axis: int | None, in_place: bool) -> Ar
     return np.asarray(np.maximum(variance, TINY * np.square(whole).mean(0, dtype=np.float64) + 1e-20))
 
 
-class Quadratic(Measure):
+class Quadratic(DriftMetric):
     """A weighted mean of squared errors."""
 
     axis: int | None
@@ -230,7 +230,7 @@ class Values(Quadratic):
         return means(1 - self.squares(original, value).mean(0) * self._weights)
 
 
-class Labels(Measure):
+class Labels(DriftMetric):
     """The share of integer or boolean values that changed: of all of them, and of each rare label's."""
 
     kind, limit, agreement_name, counts_answers = "labels", 0.01, "agreement", True

@@ -11,10 +11,10 @@ from hssvd_onnx.arrays import Feed, is_float
 from hssvd_onnx.data.images import Preprocessing
 from hssvd_onnx.data.views import picture_axis
 from hssvd_onnx.drift.classes import Classes, spread_out
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.events import FIRES, Events
 from hssvd_onnx.drift.rounding import as_tensors
-from hssvd_onnx.drift.traits import Traits
+from hssvd_onnx.drift.traits import OutputTraits
 from hssvd_onnx.errors import DataError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session, parallel
@@ -34,14 +34,14 @@ _ABSURD_MARGIN, _ABSURD_ACTIVITY = 60, 30
 """The usual gap between the two best logits, and the usual size of activations, that trained models stay under."""
 
 
-def check_pictures(graph: Graph, judge: Judge, how: Preprocessing) -> None:
-    samples = list(judge.data.fit[:_SAMPLES])
-    for name in samples[0] if not judge.data.stream else ():
+def check_pictures(graph: Graph, evaluator: DriftEvaluator, how: Preprocessing) -> None:
+    samples = list(evaluator.data.fit[:_SAMPLES])
+    for name in samples[0] if not evaluator.data.stream else ():
         if (axis := picture_axis([feed[name] for feed in samples[:12]])) is None:
             continue
-        pictures = _Pictures(judge, samples, name, axis)
-        _check_range(pictures, how.resolved(), "images" in judge.data.read_from)
-        if better := _better_normalisation(graph, judge, pictures):
+        pictures = _Pictures(evaluator, samples, name, axis)
+        _check_range(pictures, how.resolved(), "images" in evaluator.data.read_from)
+        if better := _better_normalisation(graph, evaluator, pictures):
             mean, std = (",".join(f"{x:g}" for x in part[: len(pictures.low)]) for part in _USUAL[better])
             raise DataError(
                 f"{pictures}, but the model makes far more sense of pixels {better} (--mean {mean} --std {std}), "
@@ -50,8 +50,8 @@ def check_pictures(graph: Graph, judge: Judge, how: Preprocessing) -> None:
 
 
 class _Pictures:
-    def __init__(self, judge: Judge, samples: Sequence[Feed], name: str, axis: int) -> None:
-        self._judge, self._samples, self._name, self._axis = judge, samples, name, axis
+    def __init__(self, evaluator: DriftEvaluator, samples: Sequence[Feed], name: str, axis: int) -> None:
+        self._evaluator, self._samples, self._name, self._axis = evaluator, samples, name, axis
         pixels = [np.moveaxis(feed[name], axis, -1).reshape(-1, feed[name].shape[axis]) for feed in samples]
         self.low = np.min([x.min(0) for x in pixels], 0).astype(np.float32)
         self.high = np.max([x.max(0) for x in pixels], 0).astype(np.float32)
@@ -73,7 +73,7 @@ class _Pictures:
         return feeds
 
     def outputs(self, way: str = "") -> list[Feed]:
-        return list(map(as_tensors, parallel(self._judge.session, self.feeds(way))))
+        return list(map(as_tensors, parallel(self._evaluator.session, self.feeds(way))))
 
 
 def _check_range(pictures: _Pictures, how: Preprocessing, from_files: bool) -> None:
@@ -92,22 +92,22 @@ def _check_range(pictures: _Pictures, how: Preprocessing, from_files: bool) -> N
         )
 
 
-def _better_normalisation(graph: Graph, judge: Judge, pictures: _Pictures) -> str:
-    x, measure = judge.readings[0].traits, judge.readings[0].measures[0]
+def _better_normalisation(graph: Graph, evaluator: DriftEvaluator, pictures: _Pictures) -> str:
+    x, metric = evaluator.readings[0].traits, evaluator.readings[0].metrics[0]
     is_dense = x.positions > 1
-    if isinstance(measure, Classes):
-        return _by_answers(measure, pictures, is_dense)
+    if isinstance(metric, Classes):
+        return _by_answers(metric, pictures, is_dense)
     if x.is_linear and x.axis is not None and x.width > 1 and not is_dense:  # wrong data can hide that these are logits
         logits = Classes(x.name, [outputs[x.name] for outputs in pictures.outputs()], x.axis, squashed=False)
-        if (way := _by_answers(logits, pictures, False)) and Traits(
+        if (way := _by_answers(logits, pictures, False)) and OutputTraits(
             graph, {}, pictures.outputs(way), x.name
         ).leans_to_classes:
             return way
     if pictures.low.min() >= 0 and pictures.span > 16:  # raw pixels, which some models do want
         given, scaled = (_activity(graph, pictures.feeds(way)[0]) for way in ("", _UNIT))
         return _UNIT if given > _ABSURD_ACTIVITY > 3 * scaled else ""
-    if isinstance(measure, Events) and is_dense and judge.thin and not _firing(measure, pictures.outputs()):
-        shares = {way: _firing(measure, pictures.outputs(way)) for way in _USUAL}
+    if isinstance(metric, Events) and is_dense and evaluator.thin and not _firing(metric, pictures.outputs()):
+        shares = {way: _firing(metric, pictures.outputs(way)) for way in _USUAL}
         return next((way for way in sorted(shares, key=shares.__getitem__, reverse=True) if shares[way] > 0.5), "")
     return ""
 
@@ -122,13 +122,13 @@ class _Answers(NamedTuple):
     is_sane: bool
 
 
-def _by_answers(measure: Classes, pictures: _Pictures, is_dense: bool) -> str:
-    given = _answers(measure, pictures.outputs())
+def _by_answers(metric: Classes, pictures: _Pictures, is_dense: bool) -> str:
+    given = _answers(metric, pictures.outputs())
     is_saturated = not given.is_sane and pictures.span > 16
     # A dense output is mostly background even when all is well.
     if not is_saturated and (_CLEARLY * given.information > 1 or (is_dense and given.variety > 0.005)):
         return ""
-    others = {way: _answers(measure, pictures.outputs(way)) for way in _USUAL}
+    others = {way: _answers(metric, pictures.outputs(way)) for way in _USUAL}
 
     def is_better(way: str) -> bool:
         if is_saturated:
@@ -140,8 +140,8 @@ def _by_answers(measure: Classes, pictures: _Pictures, is_dense: bool) -> str:
     return max(filter(is_better, others), key=others.__getitem__, default="")
 
 
-def _answers(measure: Classes, outputs: Sequence[Feed]) -> _Answers:
-    logits = np.concatenate([spread_out(measure.logits(x[measure.name]), 4096) for x in outputs])
+def _answers(metric: Classes, outputs: Sequence[Feed]) -> _Answers:
+    logits = np.concatenate([spread_out(metric.logits(x[metric.name]), 4096) for x in outputs])
     if not np.isfinite(logits).all():
         return _Answers(0, 0, False)
     p, most = softmax(logits.astype(np.float64), 1), np.log(max(min(logits.shape), 2))
@@ -152,9 +152,9 @@ def _answers(measure: Classes, outputs: Sequence[Feed]) -> _Answers:
     )
 
 
-def _firing(measure: Events, outputs: Sequence[Feed]) -> float:
+def _firing(metric: Events, outputs: Sequence[Feed]) -> float:
     """The share of the samples in which something is found, but not with the certainty of a saturated model."""
-    peaks = np.array([measure.peaks(x)[measure.watched].max(initial=0) for x in outputs])
+    peaks = np.array([metric.peaks(x)[metric.watched].max(initial=0) for x in outputs])
     return float(np.mean((peaks > FIRES) & (peaks < 1 - 1e-6)))
 
 

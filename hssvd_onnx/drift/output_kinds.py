@@ -1,4 +1,4 @@
-"""Which measures hold an output. Where the graph and the data don't prove one kind, every plausible kind's does."""
+"""Which metrics hold an output. Where the graph and the data don't prove one kind, every plausible kind's does."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +12,8 @@ from hssvd_onnx.data.views import picture_axis
 from hssvd_onnx.drift.classes import Classes, Segmentation
 from hssvd_onnx.drift.detection import LEAST_ANCHORS, Boxes, Detections, Distances, find_head
 from hssvd_onnx.drift.events import Link, Scores, are_probabilities, candidacy, rare_classes
-from hssvd_onnx.drift.metrics import FEW_COLUMNS, Features, Labels, Measure, Picture, Values, as_rows
-from hssvd_onnx.drift.traits import Traits
+from hssvd_onnx.drift.metrics import FEW_COLUMNS, DriftMetric, Features, Labels, Picture, Values, as_rows
+from hssvd_onnx.drift.traits import OutputTraits
 from hssvd_onnx.errors import UsageError, one_of
 
 KINDS = (
@@ -22,21 +22,21 @@ KINDS = (
 )
 _A_POINT = 0.01
 """The limit as `values` where the evidence leans to another kind: a point of R², should that be wrong."""
-M = TypeVar("M", bound=Measure)
+M = TypeVar("M", bound=DriftMetric)
 
 
 @dataclass
 class Reading:
-    """The measures of one output. The first gives its kind, and all must be within their limits."""
+    """The metrics of one output. The first gives its kind, and all must be within their limits."""
 
-    traits: Traits
-    measures: list[Measure]
-    doubts: list[Measure] = field(default_factory=list)
+    traits: OutputTraits
+    metrics: list[DriftMetric]
+    doubts: list[DriftMetric] = field(default_factory=list)
     """Those of other kinds that it might be. `--output-kind` would lift them."""
 
     @property
-    def all(self) -> list[Measure]:
-        return [*self.measures, *self.doubts]
+    def all(self) -> list[DriftMetric]:
+        return [*self.metrics, *self.doubts]
 
 
 def check_kinds(outputs: Sequence[str], kinds: Mapping[str, str]) -> None:
@@ -47,7 +47,7 @@ def check_kinds(outputs: Sequence[str], kinds: Mapping[str, str]) -> None:
 
 
 def read_outputs(
-    outputs: Sequence[Traits], examples: Sequence[Feed], kinds: Mapping[str, str], states: Collection[str]
+    outputs: Sequence[OutputTraits], examples: Sequence[Feed], kinds: Mapping[str, str], states: Collection[str]
 ) -> list[Reading]:
     """`kinds` are the user's word. `states` are fed back, which proves them features."""
     given = {
@@ -59,7 +59,7 @@ def read_outputs(
     return [_with_neighbours(reading, alone, examples, given[reading.traits.name]) for reading in alone]
 
 
-def infer(x: Traits) -> Reading:
+def infer(x: OutputTraits) -> Reading:
     if x.is_discrete:
         return _as_kind(x, "labels")
     if x.sums_to_one or x.is_log_softmax:
@@ -75,27 +75,27 @@ def infer(x: Traits) -> Reading:
     if x.may_be_features:
         return _likely_features(x)
     plausible = [*_values(x), *_other_kinds(x)]
-    likeliest = max(plausible, key=lambda measure: _is_telling(x, measure))
-    return Reading(x, [likeliest], [measure for measure in plausible if measure is not likeliest])
+    likeliest = max(plausible, key=lambda metric: _is_telling(x, metric))
+    return Reading(x, [likeliest], [metric for metric in plausible if metric is not likeliest])
 
 
-def classes(x: Traits, as_map: bool = False) -> list[Measure]:
+def classes(x: OutputTraits, as_map: bool = False) -> list[DriftMetric]:
     assert x.axis is not None
-    measure = (Segmentation if x.is_map or as_map else Classes)(x.name, x.values, x.axis, x.sums_to_one)
+    metric = (Segmentation if x.is_map or as_map else Classes)(x.name, x.values, x.axis, x.sums_to_one)
     rare = rare_classes(Link(x.name, x.axis, "none" if x.sums_to_one else "softmax"), x.values)
-    return [measure, rare] if rare else [measure]
+    return [metric, rare] if rare else [metric]
 
 
-def _values(x: Traits) -> list[Measure]:
+def _values(x: OutputTraits) -> list[DriftMetric]:
     return [Values(x.name, x.values, axis) for axis in (x.axis, *x.uneven_axes())]
 
 
-def _limited(measure: M, limit: float, steering: float) -> M:
-    measure.limit, measure.steering = limit, steering
-    return measure
+def _limited(metric: M, limit: float, steering: float) -> M:
+    metric.limit, metric.steering = limit, steering
+    return metric
 
 
-def _squashed(x: Traits) -> Reading:
+def _squashed(x: OutputTraits) -> Reading:
     """A sigmoid may give decisions, or keep a picture or a coordinate between 0 and 1."""
     scores, doubts = Scores(Link(x.name, x.axis), x.values), [] if x.is_piled else _values(x)
     if not x.is_map or x.width > 4 or x.is_mask:
@@ -105,66 +105,68 @@ def _squashed(x: Traits) -> Reading:
     return Reading(x, [shown], [other, *doubts])
 
 
-def _likely_classes(x: Traits) -> Reading:
+def _likely_classes(x: OutputTraits) -> Reading:
     """Bare logits look like a regression, and KL is blind to a common shift.
 
     The error as values also steers a little, which keeps the classes of a few rows from deciding everything.
     """
-    is_few, measures = x.width <= FEW_COLUMNS, classes(x)
+    is_few, metrics = x.width <= FEW_COLUMNS, classes(x)
     as_values = Values(x.name, x.values, x.axis, slack=4 / 3 if is_few else FEW_COLUMNS, extremes=False)
     if is_few:
         limit = 0.75 * _A_POINT
-        return Reading(x, measures, [_limited(as_values, limit, 0.1 * limit / measures[0].limit)])
-    doubts: list[Measure] = [_limited(as_values, 30 * _A_POINT, x.width / np.mean([value.size for value in x.values]))]
+        return Reading(x, metrics, [_limited(as_values, limit, 0.1 * limit / metrics[0].limit)])
+    doubts: list[DriftMetric] = [
+        _limited(as_values, 30 * _A_POINT, x.width / np.mean([value.size for value in x.values]))
+    ]
     if x.positions == 1 and x.rare_logits.mean() > 0.9:  # each class may have a sigmoid of its own
         doubts.append(_limited(Scores(Link(x.name, x.axis, "sigmoid"), x.values), 4 * Scores.limit, 0))
-    return Reading(x, measures, doubts)
+    return Reading(x, metrics, doubts)
 
 
-def _likely_features(x: Traits) -> Reading:
+def _likely_features(x: OutputTraits) -> Reading:
     """A wide output may also be a regression, such as a face's landmarks, whose columns vary in few directions."""
     if x.directions > 8:
         each = _limited(Values(x.name, x.values, x.axis, slack=4, extremes=False), _A_POINT, 0.5)
     else:
         each = _limited(Values(x.name, x.values, x.axis), _A_POINT / 2, 1)
     # Among many features, a channel that is always far below zero is no sign of an event.
-    others = [measure for measure in _other_kinds(x) if not isinstance(measure, Scores) or _fires(x, measure)]
+    others = [metric for metric in _other_kinds(x) if not isinstance(metric, Scores) or _fires(x, metric)]
     return Reading(x, [Features(x.name, x.values, x.axis)], [each, *_values(x)[1:], *others])
 
 
-def _fires(x: Traits, scores: Scores) -> bool:
+def _fires(x: OutputTraits, scores: Scores) -> bool:
     return any(scores.judged(value).max(initial=0) > 0.5 for value in x.values)
 
 
-def _other_kinds(x: Traits) -> list[Measure]:
+def _other_kinds(x: OutputTraits) -> list[DriftMetric]:
     """What an output might be besides plain numbers."""
-    measures = classes(x) if x.may_be_classes else []
+    metrics = classes(x) if x.may_be_classes else []
     if x.is_map and x.width <= 4:
-        measures.append(Picture(x.name, x.values))
+        metrics.append(Picture(x.name, x.values))
     if x.rare_logits.any():
-        measures.append(Scores(Link(x.name, x.axis, "sigmoid"), x.values, x.rare_logits.astype(float)))
+        metrics.append(Scores(Link(x.name, x.axis, "sigmoid"), x.values, x.rare_logits.astype(float)))
     elif x.is_squashed or x.is_bounded:  # probabilities beside other values, or made without a Sigmoid
         columns = np.array([are_probabilities(column) and np.median(np.abs(column - 0.5)) > 0.4 for column in x.rows.T])
         if columns.any() and (x.is_squashed or x.rows.max() > 0.5):
-            measures.append(Scores(Link(x.name, x.axis), x.values, columns.astype(float)))
-    return measures
+            metrics.append(Scores(Link(x.name, x.axis), x.values, columns.astype(float)))
+    return metrics
 
 
-def _is_telling(x: Traits, measure: Measure) -> int:
+def _is_telling(x: OutputTraits, metric: DriftMetric) -> int:
     """Ranks the plausible kinds by how well they explain the values. That decides only which figure is shown."""
-    if isinstance(measure, Classes):
+    if isinstance(metric, Classes):
         winners = np.sort(x.rows, 1)[:, -2:]
         return 3 * (np.median(np.diff(winners)) > 1 and not x.rare_logits.all() and x.rows.min() < 0)
-    if isinstance(measure, Scores) and measure.link.function == "sigmoid":
-        return 2 * _fires(x, measure)
-    if isinstance(measure, Picture):
+    if isinstance(metric, Scores) and metric.link.function == "sigmoid":
+        return 2 * _fires(x, metric)
+    if isinstance(metric, Picture):
         low, middle, high = np.quantile(x.rows, [0.01, 0.75, 0.99])
         is_scaled = low > -1.2 and (0.5 < high < 1.2 or 100 < high < 300) and middle - low > 0.2 * (high - low)
         return int(is_scaled and picture_axis(x.values[:8]) is not None)
     return 0
 
 
-def _as_kind(x: Traits, kind: str) -> Reading:
+def _as_kind(x: OutputTraits, kind: str) -> Reading:
     """A kind that is known."""
     has_columns = x.axis is not None and x.width > 1
     if kind == "labels" or (kind == "segmentation" and x.is_discrete):
@@ -193,7 +195,7 @@ def _as_kind(x: Traits, kind: str) -> Reading:
     raise _not_held(x, kind)
 
 
-def _not_held(x: Traits, kind: str) -> UsageError:
+def _not_held(x: OutputTraits, kind: str) -> UsageError:
     return UsageError(f"the output {x.name!r}, of shape {x.values[0].shape}, doesn't hold {kind}")
 
 
@@ -220,27 +222,27 @@ def _with_neighbours(reading: Reading, readings: Sequence[Reading], examples: Se
         return Reading(x, [boxes])
     if 1 < x.width <= FEW_COLUMNS and other.traits.is_bounded:
         return Reading(x, [boxes], [_limited(Values(x.name, x.values, x.axis, extremes=False), _A_POINT, 1 / 30)])
-    return Reading(x, [boxes], reading.all) if x.width == 4 else Reading(x, reading.measures, [*reading.doubts, boxes])
+    return Reading(x, [boxes], reading.all) if x.width == 4 else Reading(x, reading.metrics, [*reading.doubts, boxes])
 
 
-def _grid(x: Traits) -> tuple[int, ...]:
+def _grid(x: OutputTraits) -> tuple[int, ...]:
     return tuple(size for axis, size in enumerate(x.values[0].shape) if axis != x.axis and size > 1)
 
 
 def _scores(reading: Reading) -> Scores | None:
     """Bare logits may have two readings as scores: each column by itself, or against a background's."""
-    found = [measure for measure in reading.all if isinstance(measure, Scores)]
+    found = [metric for metric in reading.all if isinstance(metric, Scores)]
     return found[-1 if _is_whole_head(reading.traits) else 0] if found else None
 
 
-def _is_whole_head(x: Traits) -> bool:
+def _is_whole_head(x: OutputTraits) -> bool:
     """Such a head has the columns of a box beside its rare logits, where competing classes have one background."""
     has_both = x.rare_logits.any() and (~x.rare_logits).sum() >= 4
     return bool(x.positions >= LEAST_ANCHORS and has_both and not x.leans_to_classes)
 
 
-def _finder(reading: Reading, other: Traits) -> Scores | None:
-    """The measure of a reading's scores, if they are rare and have the same anchors as the other output."""
+def _finder(reading: Reading, other: OutputTraits) -> Scores | None:
+    """The metric of a reading's scores, if they are rare and have the same anchors as the other output."""
     x = reading.traits
     if (
         x.positions < LEAST_ANCHORS
@@ -256,5 +258,5 @@ def _finder(reading: Reading, other: Traits) -> Scores | None:
 def _as_detector(reading: Reading, scores: Scores) -> Reading:
     """Show the share of its detections that are kept, which is what people ask about a detector."""
     scores.agreement_name = Detections.agreement_name
-    measures, doubts = ([x for x in part if x is not scores] for part in (reading.measures, reading.doubts))
-    return Reading(reading.traits, [scores, *measures], doubts)
+    metrics, doubts = ([x for x in part if x is not scores] for part in (reading.metrics, reading.doubts))
+    return Reading(reading.traits, [scores, *metrics], doubts)

@@ -6,7 +6,7 @@ import numpy as np
 
 from hssvd_onnx.arrays import Array, Feed, is_float
 from hssvd_onnx.drift.bounds import by_group, ratio_bound
-from hssvd_onnx.drift.metrics import Measure
+from hssvd_onnx.drift.metrics import DriftMetric
 from hssvd_onnx.drift.output_kinds import Reading
 from hssvd_onnx.drift.results import OutputDrift
 
@@ -25,38 +25,38 @@ class Tally:
 
     def __init__(self, reading: Reading, limit: float, by_exposure: bool = False) -> None:
         self._reading, self._limit, self._by_exposure = reading, limit, by_exposure
-        self._terms: dict[Measure, list[Array]] = {}
+        self._terms: dict[DriftMetric, list[Array]] = {}
         self._agreement, self._is_broken = np.zeros((2, 1)), False
 
     def add(self, steps: Sequence[Pair]) -> None:
         """One sample: a single step, or all the steps of a sequence. An inner tensor that is missing is passed over."""
-        for measure in (measure for measure in self._reading.all if measure.name in steps[0][1]):
-            values = [(original, new[measure.name]) for original, new in steps]
-            self._is_broken |= any(is_broken(original[measure.name], value) for original, value in values)
+        for metric in (metric for metric in self._reading.all if metric.name in steps[0][1]):
+            values = [(original, new[metric.name]) for original, new in steps]
+            self._is_broken |= any(is_broken(original[metric.name], value) for original, value in values)
             values = [pair for pair in values if pair[1].size and not self._is_broken]
-            terms = sum((measure.terms(*pair) for pair in values), np.zeros((2, 1)))
+            terms = sum((metric.terms(*pair) for pair in values), np.zeros((2, 1)))
             if self._by_exposure and values:
-                terms[1, 0] *= measure.exposure(values[0][0])
-            self._terms.setdefault(measure, []).append(terms)
-            if measure is self._reading.measures[0]:
-                self._agreement = sum((measure.agreement(*pair) for pair in values), self._agreement)
+                terms[1, 0] *= metric.exposure(values[0][0])
+            self._terms.setdefault(metric, []).append(terms)
+            if metric is self._reading.metrics[0]:
+                self._agreement = sum((metric.agreement(*pair) for pair in values), self._agreement)
 
     def drift(self, groups: Array | None = None) -> OutputDrift:
         """`groups` has a number for each sample. Without it they are all independent."""
-        first = self._reading.measures[0]
+        first = self._reading.metrics[0]
         count = len(self._terms[first])
         if self._is_broken:
             return OutputDrift(
                 first.name, first.kind, BROKEN, BROKEN, self._limit, first.agreement_name, None, count, count
             )
         bounds, are_over = {}, np.zeros(count, bool)
-        for measure, terms in self._terms.items():
+        for metric, terms in self._terms.items():
             table = np.array(np.broadcast_arrays(*terms))
-            table[:, 0] *= first.limit / measure.limit  # in the units of the first, so that one limit holds them all
+            table[:, 0] *= first.limit / metric.limit  # in the units of the first, so that one limit holds them all
             grouped = table if groups is None else by_group(table, groups)
-            bounds[measure] = np.max(ratio_bound(grouped, measure.prior, measure.least_groups), 1)
-            are_over |= (table[:, 0] > self._limit * (table[:, 1] + measure.prior)).any(1)
-        binding = max(bounds, key=lambda measure: float(bounds[measure][1]))
+            bounds[metric] = np.max(ratio_bound(grouped, metric.prior, metric.least_groups), 1)
+            are_over |= (table[:, 0] > self._limit * (table[:, 1] + metric.prior)).any(1)
+        binding = max(bounds, key=lambda metric: float(bounds[metric][1]))
         same, answers = self._agreement.sum(1) if first.counts_answers else (count - are_over.sum(), count)
         return OutputDrift(
             name=first.name,

@@ -17,7 +17,7 @@ from hssvd_onnx.graph.graph import Graph
 _ROWS, _VALUES = 4096, 2**22
 
 
-class Traits:
+class OutputTraits:
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape], examples: Sequence[Feed], name: str) -> None:
         self.name = name
         self.values = [example[name] for example in examples if example[name].size] or [np.zeros(1, np.float32)]

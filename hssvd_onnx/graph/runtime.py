@@ -94,8 +94,8 @@ class Session:
 def _cause(graph: Graph, error: Exception) -> str:
     if "not a registered function/op" in str(error):
         return ", which has a custom operator"
-    brief = any(value.dtype.name == "bfloat16" for value in graph.tensors.values())
-    return ", which computes in bfloat16 (export it in float32 or float16)" if brief else ""
+    has_bfloat16 = any(value.dtype.name == "bfloat16" for value in graph.tensors.values())
+    return ", which computes in bfloat16 (export it in float32 or float16)" if has_bfloat16 else ""
 
 
 def check_provider(provider: str) -> None:

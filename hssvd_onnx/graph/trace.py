@@ -78,7 +78,7 @@ def fits(shape: Shape, declared: tuple[int | str, ...] | None) -> bool:
     )
 
 
-def made_up_feed(
+def synthetic_feed(
     graph: Graph, shapes: Mapping[str, Shape], seed: int = 0, like: Feed | None = None, size: int = 0
 ) -> Feed:
     """Random inputs at `shapes`, or at guessed ones. They may check an exact rewrite, and never justify a lossy one.
@@ -125,16 +125,16 @@ def made_up_feed(
     return feed
 
 
-def made_up_feeds(graph: Graph, session: Session, shapes: Mapping[str, Shape], count: int) -> list[Feed]:
+def synthetic_feeds(graph: Graph, session: Session, shapes: Mapping[str, Shape], count: int) -> list[Feed]:
     """Made-up inputs that the model is known to run on."""
     for size in (0, *_OTHER_SIZES):
         with suppress(ModelError):
-            feeds = [made_up_feed(graph, shapes, seed, size=size) for seed in range(count)]
+            feeds = [synthetic_feed(graph, shapes, seed, size=size) for seed in range(count)]
             outputs = session(feeds[0])
             if any(is_float(value) and np.isnan(value).any() for value in outputs.values()):  # as after a logarithm
                 return [{name: np.asarray(abs(x)) if is_float(x) else x for name, x in f.items()} for f in feeds]
             return feeds
-    tried = {name: value.shape for name, value in made_up_feed(graph, shapes).items()}
+    tried = {name: value.shape for name, value in synthetic_feed(graph, shapes).items()}
     raise UsageError(f"the model doesn't run on made-up inputs {tried}: give --input-shape or --calib")
 
 

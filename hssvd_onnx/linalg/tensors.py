@@ -37,7 +37,7 @@ def digits(size: int, padded: bool = False) -> Shape:
     return tuple(sorted(min(allowed, key=lambda triple: (sum(triple), math.prod(triple)))))
 
 
-class Train:
+class TensorTrain:
     """The tensor-trains of a matrix whose rows and columns are numbered by digits of these sizes."""
 
     def __init__(self, matrix: Array, rows: Shape, columns: Shape) -> None:
@@ -67,7 +67,7 @@ def tensor_train(
     matrix: Array, ranks: tuple[int, int], rows: Shape | None = None, columns: Shape | None = None
 ) -> list[Array]:
     """Three cores `[rank before, row digit, column digit, rank after]`. Digits that overshoot pad with zeros."""
-    train = Train(np.asarray(matrix, np.float64), rows or digits(len(matrix)), columns or digits(matrix.shape[1]))
+    train = TensorTrain(np.asarray(matrix, np.float64), rows or digits(len(matrix)), columns or digits(matrix.shape[1]))
     return train.cores(ranks)[0]
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from onnx import ModelProto
 
-from hssvd_onnx.analysis.model import Selection, look
+from hssvd_onnx.analysis.model import Selection, analyze
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.graph.trace import made_up_feeds
+from hssvd_onnx.graph.trace import synthetic_feeds
 from hssvd_onnx.passes import float16
 from hssvd_onnx.passes.exact import (
     batch_normalization,
@@ -51,9 +51,9 @@ class _ExactPass:
         input_shapes: Mapping[str, Shape] | None = None,
     ) -> ModelProto:
         graph = load_graph(model)
-        feeds = made_up_feeds(graph, session := Session(graph), input_shapes or {}, 2)
-        scene = look(graph, feeds[0], choose_target(target, dtype))
-        return ExactRewrites(session, feeds).apply(scene, [self._rewrite]).graph.to_model()
+        feeds = synthetic_feeds(graph, session := Session(graph), input_shapes or {}, 2)
+        analysis = analyze(graph, feeds[0], choose_target(target, dtype))
+        return ExactRewrites(session, feeds).apply(analysis, [self._rewrite]).graph.to_model()
 
 
 fold_batch_normalization = _ExactPass(batch_normalization.fold_batch_normalization)
@@ -70,7 +70,8 @@ def store_float16(model: ModelProto) -> ModelProto:
     """Store weights as float16 behind a `Cast`, as far as that leaves the outputs alone on made-up inputs."""
     graph = load_graph(model)
     return (
-        float16.halved(graph, Selection(), made_up_feeds(graph, Session(graph), {}, 2), real=False) or graph
+        float16.with_float16_weights(graph, Selection(), synthetic_feeds(graph, Session(graph), {}, 2), real=False)
+        or graph
     ).to_model()
 
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array, Count
 from hssvd_onnx.passes.refit import Refit
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
 
 Sizes = Mapping[str, tuple[Count, Count]]
 """The input and output channels of each layer, after narrowing."""
 
 
-class Curve(ABC):
+class Candidates(ABC):
     """Options of one form, with the drift predicted for each."""
 
     form: str
@@ -30,14 +30,14 @@ class Curve(ABC):
         return tuple(layer.name for layer in self.layers)
 
     @abstractmethod
-    def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
+    def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
         """Rewrite the draft: from the statistics alone, or with `refit` from what the draft really computes."""
 
 
-Proposal = Callable[[], Sequence[Curve]]
+Proposal = Callable[[], Sequence[Candidates]]
 
 
-class Offer(Curve):
+class LayerCandidates(Candidates):
     """Ways to compute some layers. The allocator picks one option of one offer for each layer."""
 
     rigid = False
@@ -48,7 +48,7 @@ class Offer(Curve):
         """The nodes that it would emit, with the options along the last axis of their channel counts."""
 
 
-class Narrowing(Curve):
+class WidthCandidates(Candidates):
     """Widths for the channels between some layers. The last option changes nothing."""
 
     writers: Mapping[str, int]

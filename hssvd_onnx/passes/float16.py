@@ -33,7 +33,9 @@ _RANGE = 2.0**-14, 65504
 """Of float16's normal numbers."""
 
 
-def halved(graph: Graph, selection: Selection, samples: list[Feed], real: bool, scales: bool = True) -> Graph | None:
+def with_float16_weights(
+    graph: Graph, selection: Selection, samples: list[Feed], real: bool, scales: bool = True
+) -> Graph | None:
     """A copy with float16 weights, or `None` if even the largest alone move the outputs on the samples too far."""
     stepped, axes = before_rounding(graph) | (set() if real else _reading_raw_inputs(graph)), {}
     for name, value in graph.tensors.items() if graph.opset >= 7 else ():
@@ -88,7 +90,7 @@ def _halve(graph: Graph, name: str, axis: int, scales: bool) -> None:
         graph.emit("Mul", [cast, powers], f"{name}.scale", name)
 
 
-def is_halved(graph: Graph) -> bool:
+def has_float16_weights(graph: Graph) -> bool:
     """Whether most of a model's values are stored in 16 bits behind a `Cast`."""
     cast = (
         v for name, v in graph.tensors.items() if v.itemsize == 2 and {x.op for x in graph.readers(name)} == {"Cast"}

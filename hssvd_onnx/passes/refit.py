@@ -6,15 +6,15 @@ import numpy as np
 
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.activations import Tape
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.activations import ActivationCache
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.calibration.statistics import draw
 from hssvd_onnx.data.views import FOLDS
 from hssvd_onnx.graph.runtime import parallel
 from hssvd_onnx.linalg.moments import by_group
 from hssvd_onnx.linalg.regression import Regression
 from hssvd_onnx.linalg.selection import narrowed
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 
 _MEMORY = 2**30
 """Bytes of activations in flight, and a quarter of it for one layer's patches."""
@@ -26,17 +26,20 @@ _SPREAD = 4
 
 
 class Refit:
-    """Runs the original and the draft side by side. Layers must be asked for in graph order."""
+    """Runs the original and the rewritten graph side by side. Layers must be asked for in graph order."""
 
-    def __init__(self, survey: Survey, draft: Draft, seed: int, hurried: bool = False) -> None:
-        samples, self._share = survey.samples, _HURRY if hurried else 1
-        self.survey, self.draft, self.samples, self.seed = survey, draft, samples, seed
-        self._original, self._compressed = Tape(survey.graph, samples), Tape(draft.graph, samples)
+    def __init__(self, calibrated: CalibratedModel, state: RewriteState, seed: int, hurried: bool = False) -> None:
+        samples, self._share = calibrated.samples, _HURRY if hurried else 1
+        self.calibrated, self.state, self.samples, self.seed = calibrated, state, samples, seed
+        self._original, self._compressed = (
+            ActivationCache(calibrated.graph, samples),
+            ActivationCache(state.graph, samples),
+        )
         self._counts, self._next_pruning = self._sample_counts(), 0
-        self._place = {layer.name: place for place, layer in enumerate(survey.sites)}
+        self._place = {layer.name: place for place, layer in enumerate(calibrated.sites)}
         # For each tensor, the place of the last layer that it depends on.
-        self._after = {layer.output: place for place, layer in enumerate(survey.sites)}
-        for node in survey.graph.nodes:
+        self._after = {layer.output: place for place, layer in enumerate(calibrated.sites)}
+        for node in calibrated.graph.nodes:
             last = max((self._after.get(name, -1) for name in node.reads), default=-1)
             self._after.update({name: max(last, self._after.get(name, -1)) for name in node.outputs})
 
@@ -45,14 +48,14 @@ class Refit:
         first = layers[0]
         count = self._counts[first.name]
         residuals = [self._residual(layer, first) for layer in layers]
-        # Replaced nodes keep their inputs on the tape. Pruning takes a walk of the graph, so a deep one gets few.
+        # Replaced nodes keep their inputs in the cache. Dropping them takes a walk of the graph, so a deep one gets few.
         if (place := self._place[first.name]) >= self._next_pruning:
-            self.draft.graph.prune()
+            self.state.graph.prune()
             self._next_pruning = place + len(self._place) // 100
         self._original.advance([*(layer.output for layer in layers), *filter(None, residuals)], count)
         self._compressed.advance([first.input, *filter(None, residuals)], count)
         quota = -(-_rows(first) // (count * self._share))
-        statistics, padding = self.survey.statistics.layers, self.survey.padding
+        statistics, padding = self.calibrated.statistics.layers, self.calibrated.padding
 
         def gather(index: int) -> tuple[Array, ...]:
             original, compressed = self._original.states[index], self._compressed.states[index]
@@ -62,8 +65,8 @@ class Refit:
             targets = []
             for layer, residual in zip(layers, residuals, strict=True):
                 target = layer.rows(original[layer.output], at)
-                if layer.name in self.draft.encodings:
-                    target = narrowed(target.T, self.draft.encodings[layer.name]).T
+                if layer.name in self.state.encodings:
+                    target = narrowed(target.T, self.state.encodings[layer.name]).T
                 if residual:  # aim at the original sum, so that this branch makes up for the other's error
                     target = target + layer.rows(original[residual], at) - layer.rows(compressed[residual], at)
                 targets.append(target)
@@ -75,33 +78,33 @@ class Refit:
         patches, targets, weights = map(np.concatenate, zip(*gathered, strict=True))
         del gathered
         groups = zip(
-            by_group(patches, first.window.taps, first.groups), np.split(targets, first.groups, 1), strict=True
+            by_group(patches, first.geometry.taps, first.groups), np.split(targets, first.groups, 1), strict=True
         )
-        return [Regression(rows, target, weights, first.window.kernel, split) for rows, target in groups]
+        return [Regression(rows, target, weights, first.geometry.kernel, split) for rows, target in groups]
 
     def _residual(self, layer: Layer, first: Layer) -> str:
         """The other branch of a residual sum, if all of its layers have been fitted."""
-        name, shapes = layer.tail.residual, self.survey.trace.shapes
-        ready = name in self.survey.trace.live and self._after.get(name, -1) < self._place[first.name]
-        return name if ready and shapes[name] == shapes[layer.output] and layer.name not in self.draft.encodings else ""
+        name, shapes = layer.epilogue.residual, self.calibrated.trace.shapes
+        ready = name in self.calibrated.trace.live and self._after.get(name, -1) < self._place[first.name]
+        return name if ready and shapes[name] == shapes[layer.output] and layer.name not in self.state.encodings else ""
 
     def _sample_counts(self) -> dict[str, int]:
         """Early layers have large activations and need few samples; late ones the reverse. So samples join as we go."""
-        ops = [self.survey.op(layer) for layer in self.survey.sites]
+        ops = [self.calibrated.op(layer) for layer in self.calibrated.sites]
         held = [8 * (op.inputs * op.input_positions + 2 * op.outputs * op.positions) for op in ops]
         # A vocabulary's logits would crowd out the samples of every layer before them, so only they go with fewer.
-        usual = np.where([layer.is_wide for layer in self.survey.sites], 1, held)
+        usual = np.where([layer.is_wide for layer in self.calibrated.sites], 1, held)
         room = _MEMORY // np.maximum(np.maximum.accumulate(usual[::-1])[::-1], held)
-        spread = [_rows(layer) * _SPREAD // op.positions for layer, op in zip(self.survey.sites, ops, strict=True)]
+        spread = [_rows(layer) * _SPREAD // op.positions for layer, op in zip(self.calibrated.sites, ops, strict=True)]
         counts = np.maximum(np.minimum(np.maximum.accumulate(np.maximum(spread, _LEAST_SAMPLES)), room), 8)
         counts = np.maximum(np.minimum(counts, 2 * len(self.samples)) / self._share, 8)
         # Joining costs a run from the start, so counts move in steps.
         stepped = np.minimum(2 ** (np.floor(2 * np.log2(counts)) / 2), len(self.samples))
-        return {layer.name: int(count) for layer, count in zip(self.survey.sites, stepped, strict=True)}
+        return {layer.name: int(count) for layer, count in zip(self.calibrated.sites, stepped, strict=True)}
 
 
 def _rows(layer: Layer) -> int:
-    width = layer.outputs if layer.is_wide else layer.inputs * layer.window.taps
+    width = layer.outputs if layer.is_wide else layer.inputs * layer.geometry.taps
     return min(
         int(np.clip(_ROWS_PER_COLUMN * layer.strip, *_ROWS)),
         _MEMORY // 16 // width,

@@ -14,7 +14,7 @@ from hssvd_onnx.linalg.selection import narrowed, predictor
 
 
 @dataclass
-class Draft:
+class RewriteState:
     """A copy of the graph that is being rewritten."""
 
     graph: Graph
@@ -30,7 +30,7 @@ class Draft:
         """Before narrowing."""
 
     @classmethod
-    def of(cls, graph: Graph, layers: Sequence[Layer]) -> "Draft":
+    def of(cls, graph: Graph, layers: Sequence[Layer]) -> "RewriteState":
         return cls(graph.copy(), {layer.name: layer for layer in layers})
 
     def update(self, name: str, weight: Array, bias: Array | None) -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from hssvd_onnx.analysis.model import Scene, look
+from hssvd_onnx.analysis.model import ModelAnalysis, analyze
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.data.dataset import Dataset, Samples
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.results import OutputDrift, excess
 from hssvd_onnx.errors import DataError, ToolkitError
 from hssvd_onnx.graph.graph import Graph
@@ -28,7 +28,7 @@ _QUANTIZATION_SAMPLES, _CHECK_SAMPLES, _CHECK_STEPS = 100, 128, 4000
 class Build:
     content: bytes
     dtype: str
-    scene: Scene
+    analysis: ModelAnalysis
     layers: list[CompiledLayer]
     drifts: list[OutputDrift]
     """Of the simulator, from the original."""
@@ -43,41 +43,41 @@ class Builder:
     config: Mapping[str, str | None]
     """For the toolkit."""
     board: BoardInputs
-    judge: Judge
+    evaluator: DriftEvaluator
     feed: Feed
     """Of the one shape that the model is compiled for."""
     checks: Sequence[Feed]
     device: str | None
 
     def __call__(self, graph: Graph, dtype: str, conversion_only: bool = False) -> Build:
-        scene = look(graph, self.feed, Rk3588(dtype))
-        model = static_model(graph, scene.trace, self.board.channels_last)
-        fit = self.judge.data.fit[:_QUANTIZATION_SAMPLES] if dtype == "i8" else []
+        analysis = analyze(graph, self.feed, Rk3588(dtype))
+        model = static_model(graph, analysis.trace, self.board.channels_last)
+        fit = self.evaluator.data.fit[:_QUANTIZATION_SAMPLES] if dtype == "i8" else []
         job = {
             "config": {**self.config, **self.board.normalisation},
             "quantize": dtype == "i8",
-            "float_tail": decoding_tails(graph, scene.trace) if dtype == "i8" else [],
+            "float_tail": decoding_tails(graph, analysis.trace) if dtype == "i8" else [],
         }
         try:
             with tempfile.TemporaryDirectory(prefix="hssvd-rknn-") as name:
                 folder = Path(name)
                 onnx.save(model, folder / "model.onnx")
-                listed = save_inputs(folder, [self.board.raw(_shaped(x, self.feed, self.judge.data)) for x in fit])
+                listed = save_inputs(folder, [self.board.raw(_shaped(x, self.feed, self.evaluator.data)) for x in fit])
                 (folder / "dataset.txt").write_text("".join(" ".join(files) + "\n" for files in listed))
                 with Toolkit(self.python, folder, job) as toolkit:
-                    measure = partial(self.judge.measure, partial(self._simulate, toolkit, scene), self.checks)
+                    measure = partial(self.evaluator.measure, partial(self._simulate, toolkit, analysis), self.checks)
                     drifts = measure()
-                    enforced = measure(self.judge.open(graph)) if conversion_only and _is_over(drifts) else drifts
+                    enforced = measure(self.evaluator.open(graph)) if conversion_only and _is_over(drifts) else drifts
                     times = toolkit.time_on(self.device) if self.device and not _is_over(enforced) else None
                 return Build(
-                    (folder / "model.rknn").read_bytes(), dtype, scene, toolkit.layers, drifts, enforced, times
+                    (folder / "model.rknn").read_bytes(), dtype, analysis, toolkit.layers, drifts, enforced, times
                 )
         except OSError as error:
             raise ToolkitError(f"can't write the build's files in {tempfile.gettempdir()}: {error.strerror}") from error
 
-    def _simulate(self, toolkit: Toolkit, scene: Scene, feed: Feed) -> Feed:
-        outputs = zip(scene.graph.outputs, toolkit.simulate(self.board.raw(feed)), strict=True)
-        return {name: _like(value, scene.trace.shapes[name], scene.trace.dtypes[name]) for name, value in outputs}
+    def _simulate(self, toolkit: Toolkit, analysis: ModelAnalysis, feed: Feed) -> Feed:
+        outputs = zip(analysis.graph.outputs, toolkit.simulate(self.board.raw(feed)), strict=True)
+        return {name: _like(value, analysis.trace.shapes[name], analysis.trace.dtypes[name]) for name, value in outputs}
 
 
 def _is_over(drifts: Sequence[OutputDrift]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from hssvd_onnx.arrays import Array, Feed, is_float
 from hssvd_onnx.data.dataset import Dataset
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.metrics import Features
 from hssvd_onnx.drift.rounding import relative_change
 from hssvd_onnx.errors import ModelError
@@ -25,22 +25,28 @@ _CACHE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Batch:
     feed: Feed
     answers: Feed
     labels: Array | None
     count: int
 
 
-class Course:
+class DistillationData:
     def __init__(
-        self, original: Graph, student: Graph, seen: Trace, judge: Judge, data: Dataset, labels: Supervision | None
+        self,
+        original: Graph,
+        student: Graph,
+        seen: Trace,
+        evaluator: DriftEvaluator,
+        data: Dataset,
+        labels: Supervision | None,
     ) -> None:
-        self._judge, self._labels, self._fit = judge, labels, data.fit
+        self._evaluator, self._labels, self._fit = evaluator, labels, data.fit
         self.is_small = len(data.fit) < FEW
         self._views = data.views if self.is_small else None
         self._hint = _hint(original, student, seen, data.fit[:8]) if self.is_small else None
-        self.wanted = [*judge.watched(student), *([self._hint.name] if self._hint else [])]
+        self.wanted = [*evaluator.watched(student), *([self._hint.name] if self._hint else [])]
         self._teacher = Session(original, self.wanted)
         self._answers: dict[int, Feed] = {}
         self._buckets = _by_shape(data.fit)
@@ -49,18 +55,20 @@ class Course:
         """Whether samples can be joined along the first axis."""
         self._held_out = data.held_out
         if data.stream:
-            self._held_out = [feed for x in data.held_out[:8] for feed, _ in data.stream.roll(judge.session, x)][:512]
+            self._held_out = [feed for x in data.held_out[:8] for feed, _ in data.stream.roll(evaluator.session, x)][
+                :512
+            ]
 
-    def exam(self, size: int) -> list[Lesson]:
+    def validation(self, size: int) -> list[Batch]:
         """The held-out samples, as they were given."""
-        lessons = []
+        batches = []
         for indices in _chunks(_by_shape(self._held_out), size):
             feeds = [self._held_out[index] for index in indices]
             labels = [self._labels.held_out[index] for index in indices] if self._labels else None
-            lessons += self._lessons(feeds, list(parallel(self._judge.session, feeds)), labels)
-        return lessons
+            batches += self._batches(feeds, list(parallel(self._evaluator.session, feeds)), labels)
+        return batches
 
-    def batches(self, size: int, rng: np.random.Generator) -> Iterator[list[Lesson]]:
+    def steps(self, size: int, rng: np.random.Generator) -> Iterator[list[Batch]]:
         """Without end. Labels don't hold for varied images, so with labels only half of the batches are varied."""
         while True:
             chunks = _chunks([rng.permutation(bucket) for bucket in self._buckets], size)
@@ -68,22 +76,22 @@ class Course:
                 feeds = [self._fit[index] for index in indices]
                 if self._views and (not self._labels or rng.random() < 0.5):
                     feeds = views(feeds, self._views, rng)
-                    yield self._lessons(feeds, list(parallel(self._teacher, feeds)), None)
+                    yield self._batches(feeds, list(parallel(self._teacher, feeds)), None)
                 else:
                     labels = [self._labels.fit[index] for index in indices] if self._labels else None
-                    yield self._lessons(feeds, self._remembered(indices, feeds), labels)
+                    yield self._batches(feeds, self._remembered(indices, feeds), labels)
 
-    def loss(self, lesson: Lesson, outputs: Feed) -> float:
+    def loss(self, batch: Batch, outputs: Feed) -> float:
         """Of one sample on average, in units of the default drift limits."""
-        loss = self._judge.loss(lesson.feed, lesson.answers, outputs, lesson.count)
-        return loss + (self._labels.loss(lesson.labels, outputs) if self._labels and lesson.labels is not None else 0)
+        loss = self._evaluator.loss(batch.feed, batch.answers, outputs, batch.count)
+        return loss + (self._labels.loss(batch.labels, outputs) if self._labels and batch.labels is not None else 0)
 
-    def gradients(self, lesson: Lesson, outputs: Feed) -> Feed:
-        gradients = self._judge.gradients(lesson.feed, lesson.answers, outputs, lesson.count)
-        if self._labels and lesson.labels is not None:
-            gradients[self._labels.name] += self._labels.gradient(lesson.labels, outputs)
+    def gradients(self, batch: Batch, outputs: Feed) -> Feed:
+        gradients = self._evaluator.gradients(batch.feed, batch.answers, outputs, batch.count)
+        if self._labels and batch.labels is not None:
+            gradients[self._labels.name] += self._labels.gradient(batch.labels, outputs)
         if hint := self._hint:
-            gradients[hint.name] = gradients.get(hint.name, 0) + hint.gradient(lesson.answers, outputs[hint.name]) * (
+            gradients[hint.name] = gradients.get(hint.name, 0) + hint.gradient(batch.answers, outputs[hint.name]) * (
                 _HINT / hint.limit
             )
         return gradients
@@ -95,10 +103,10 @@ class Course:
             self._answers |= answers
         return [answers.get(index) or self._answers[index] for index in indices]
 
-    def _lessons(self, feeds: list[Feed], answers: list[Feed], labels: list[Array] | None) -> list[Lesson]:
+    def _batches(self, feeds: list[Feed], answers: list[Feed], labels: list[Array] | None) -> list[Batch]:
         if self.joins:
-            return [Lesson(_joined(feeds), _joined(answers), np.concatenate(labels) if labels else None, len(feeds))]
-        return [Lesson(feed, answers[n], labels[n] if labels else None, 1) for n, feed in enumerate(feeds)]
+            return [Batch(_joined(feeds), _joined(answers), np.concatenate(labels) if labels else None, len(feeds))]
+        return [Batch(feed, answers[n], labels[n] if labels else None, 1) for n, feed in enumerate(feeds)]
 
 
 def _by_shape(samples: Sequence[Feed]) -> list[Array]:

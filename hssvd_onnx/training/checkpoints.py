@@ -12,7 +12,7 @@ from hssvd_onnx.system.files import atomic
 
 
 @dataclass
-class Standing:
+class Checkpoint:
     weights: list[Array]
     best: list[Array]
     first_loss: float
@@ -28,7 +28,7 @@ class Standing:
             np.savez(file, np.array(figures), *self.weights, *self.best)
 
     @classmethod
-    def load(cls, path: Path) -> "Standing":
+    def load(cls, path: Path) -> "Checkpoint":
         try:
             with np.load(path, allow_pickle=False) as archive:
                 figures, *arrays = archive.values()

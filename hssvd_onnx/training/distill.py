@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.data.dataset import Dataset
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.rounding import relative_change
 from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session, parallel
-from hssvd_onnx.options import Training
+from hssvd_onnx.options import TrainingOptions
 from hssvd_onnx.system.progress import Progress
-from hssvd_onnx.training.batches import Course
+from hssvd_onnx.training.batches import DistillationData
 from hssvd_onnx.training.interpreter import Network
 from hssvd_onnx.training.labels import Supervision
 from hssvd_onnx.training.report import TrainingReport
@@ -26,48 +26,55 @@ from hssvd_onnx.training.weights import trainable
 _FAITHFUL = 0.02
 
 
-def distil(
-    original: Graph, student: Scene, judge: Judge, data: Dataset, how: Training, progress: Progress
+def distill(
+    original: Graph,
+    student: ModelAnalysis,
+    evaluator: DriftEvaluator,
+    data: Dataset,
+    how: TrainingOptions,
+    progress: Progress,
 ) -> tuple[Graph, TrainingReport]:
     """The trained graph, or the student's own if training didn't improve it on onnxruntime."""
     start, graph = time.monotonic(), student.graph
     if not (names := trainable(graph, student.trace, student.selection.allows)):
         raise ModelError("the model has no weights in floating point to train")
     progress("preparing to train", 0, 1)
-    labels = None if how.labels is None else Supervision(how.labels, judge, data)
-    course = Course(original, graph, student.trace, judge, data, labels)
+    labels = None if how.labels is None else Supervision(how.labels, evaluator, data)
+    distillation = DistillationData(original, graph, student.trace, evaluator, data, labels)
     network = Network(graph, names, student.trace.dtypes, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    trainer = Trainer(network, course, float(sum(op.macs for op in student.ops.values())))
-    given = judge.open(graph)
+    trainer = Trainer(network, distillation, float(sum(op.macs for op in student.ops.values())))
+    given = evaluator.open(graph)
     _check_faithful(trainer, given)
-    checkpoint = _checkpoint(how, original, graph, data, labels)
-    resumed = bool(checkpoint and checkpoint.exists())
+    path = _checkpoint(how, original, graph, data, labels)
+    resumed = bool(path and path.exists())
 
     def scores(session: Session) -> list[float]:
         """The loss, and without labels also the drift, since those are what was asked to fall."""
-        losses = parallel(lambda lesson: lesson.count * course.loss(lesson, session(lesson.feed)), trainer.exam)
-        loss = sum(losses) / sum(lesson.count for lesson in trainer.exam)
+        losses = parallel(lambda batch: batch.count * distillation.loss(batch, session(batch.feed)), trainer.validation)
+        loss = sum(losses) / sum(batch.count for batch in trainer.validation)
         if labels:
             return [loss]
         if data.stream:
-            drifts = judge.measure(session)
+            drifts = evaluator.measure(session)
         else:
-            drifts = judge.compare(parallel(lambda x: [(x.feed, x.answers, session(x.feed))], trainer.exam))
+            drifts = evaluator.compare(parallel(lambda x: [(x.feed, x.answers, session(x.feed))], trainer.validation))
         return [loss, sum(drift.drift / drift.limit for drift in drifts)]
 
     before = scores(given)
-    standing = trainer.train(start + how.seconds, how.seed, checkpoint, progress)
+    checkpoint = trainer.train(start + how.seconds, how.seed, path, progress)
     trained = graph.copy()
-    trained.tensors |= {name: v.astype(graph.tensors[name].dtype) for name, v in zip(names, standing.best, strict=True)}
-    after = scores(judge.open(trained))
+    trained.tensors |= {
+        name: v.astype(graph.tensors[name].dtype) for name, v in zip(names, checkpoint.best, strict=True)
+    }
+    after = scores(evaluator.open(trained))
     improved = bool(after[0] < before[0] and np.less_equal(after, before).all())
-    if checkpoint:
-        checkpoint.unlink(missing_ok=True)
+    if path:
+        path.unlink(missing_ok=True)
     return trained if improved else graph, TrainingReport(
         improved,
         before[0],
         after[0] if improved else before[0],
-        int(standing.steps),
+        int(checkpoint.steps),
         round(time.monotonic() - start, 1),
         resumed,
         network.device.type,
@@ -76,16 +83,18 @@ def distil(
 
 
 def _check_faithful(trainer: Trainer, session: Session) -> None:
-    lesson = trainer.exam[0]
+    batch = trainer.validation[0]
     try:
-        outputs = trainer.outputs(lesson)
+        outputs = trainer.outputs(batch)
     except (RuntimeError, TypeError, IndexError) as error:
         raise ModelError(f"the model can't be trained, since PyTorch can't run it: {one_line(error)}") from error
-    if relative_change(session, lambda _: outputs, [lesson.feed]) > _FAITHFUL:
+    if relative_change(session, lambda _: outputs, [batch.feed]) > _FAITHFUL:
         raise ModelError("the model can't be trained, since PyTorch and onnxruntime disagree on its outputs")
 
 
-def _checkpoint(how: Training, original: Graph, graph: Graph, data: Dataset, labels: Supervision | None) -> Path | None:
+def _checkpoint(
+    how: TrainingOptions, original: Graph, graph: Graph, data: Dataset, labels: Supervision | None
+) -> Path | None:
     """Its name holds a hash of the job, so that no other job takes it up or overwrites it."""
     if how.checkpoint is None:
         return None

@@ -2,12 +2,12 @@
 
 from importlib.util import find_spec
 
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.data.dataset import Dataset
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.options import Training
+from hssvd_onnx.options import TrainingOptions
 from hssvd_onnx.system.progress import Progress
 from hssvd_onnx.training.report import TrainingReport
 
@@ -20,8 +20,13 @@ def require_training(has_data: bool) -> None:
 
 
 def train(
-    original: Graph, student: Scene, judge: Judge, data: Dataset, how: Training, progress: Progress
+    original: Graph,
+    student: ModelAnalysis,
+    evaluator: DriftEvaluator,
+    data: Dataset,
+    how: TrainingOptions,
+    progress: Progress,
 ) -> tuple[Graph, TrainingReport]:
-    from hssvd_onnx.training.distill import distil
+    from hssvd_onnx.training.distill import distill
 
-    return distil(original, student, judge, data, how, progress)
+    return distill(original, student, evaluator, data, how, progress)

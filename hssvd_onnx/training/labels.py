@@ -12,7 +12,7 @@ from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.data.readers import reading
 from hssvd_onnx.drift.classes import Classes
-from hssvd_onnx.drift.evaluator import Judge
+from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.errors import DataError
 
 _WEIGHT = 0.25
@@ -36,17 +36,17 @@ def read_labels(source: Any) -> Array:
 class Supervision:
     """The labels of the model's first output, in the order of a data set's two parts."""
 
-    def __init__(self, source: Any, judge: Judge, data: Dataset) -> None:
-        labels, self._measure = read_labels(source), judge.measures[0]
-        self.name, self.digest = self._measure.name, hashlib.sha256(labels.tobytes()).hexdigest()
+    def __init__(self, source: Any, evaluator: DriftEvaluator, data: Dataset) -> None:
+        labels, self._metric = read_labels(source), evaluator.metrics[0]
+        self.name, self.digest = self._metric.name, hashlib.sha256(labels.tobytes()).hexdigest()
         if data.stream:
             raise DataError("labels can't be used with sequences that leave out the states")
-        first = np.asarray(judge.session(data.first)[self.name])
+        first = np.asarray(evaluator.session(data.first)[self.name])
         shape = first.shape
         rows = (shape or (1,))[0]
         if len(labels) // rows != data.read:
             raise DataError(f"there are {len(labels)} labels for {data.read * rows} samples")
-        self._classes, traits = None, judge.readings[0].traits
+        self._classes, traits = None, evaluator.readings[0].traits
         if (
             labels.dtype.kind != "f"
             and traits.axis is not None
@@ -69,8 +69,8 @@ class Supervision:
         if self._classes:
             loss = -log_softmax(self._classes.logits(value), 1)[range(labels.size), labels.ravel()].mean()
         else:
-            loss = self._measure.loss({**outputs, self.name: labels.astype(np.float32)}, value)
-        return float(_WEIGHT * loss / (self._classes or self._measure).limit)
+            loss = self._metric.loss({**outputs, self.name: labels.astype(np.float32)}, value)
+        return float(_WEIGHT * loss / (self._classes or self._metric).limit)
 
     def gradient(self, labels: Array, outputs: Feed) -> Array:
         value = outputs[self.name]
@@ -78,5 +78,5 @@ class Supervision:
             wanted = labels.reshape(-1, 1) == np.arange(value.shape[self._classes.axis])
             gradient = self._classes.towards(wanted, value, 1)
         else:
-            gradient = self._measure.gradient({**outputs, self.name: labels.astype(np.float32)}, value)
-        return np.asarray(_WEIGHT / (self._classes or self._measure).limit * gradient)
+            gradient = self._metric.gradient({**outputs, self.name: labels.astype(np.float32)}, value)
+        return np.asarray(_WEIGHT / (self._classes or self._metric).limit * gradient)

@@ -13,7 +13,7 @@ from onnx import TensorProto
 from torch import Tensor
 from torch.nn import functional as fn
 
-from hssvd_onnx.analysis.geometry import Window
+from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.graph.node import Node
 
 Rule = Callable[..., Any]
@@ -30,25 +30,27 @@ def _padded(x: Tensor, pads: list[tuple[int, int]], value: float = 0, mode: str 
 
 
 def _conv(node: Node, _: int, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    window = Window.of(node, weight.shape[2:])
-    pads = window.padding(x.shape[2:])
+    geometry = ConvGeometry.of(node, weight.shape[2:])
+    pads = geometry.padding(x.shape[2:])
     if any(before != after for before, after in pads):
         x, pads = _padded(x, pads), [(0, 0)] * len(pads)
     x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
     convolve = (fn.conv1d, fn.conv2d, fn.conv3d)[x.ndim - 3]
     return convolve(
-        x, weight, bias, window.strides, [n for n, _ in pads], window.dilations, node.attributes.get("group", 1)
+        x, weight, bias, geometry.strides, [n for n, _ in pads], geometry.dilations, node.attributes.get("group", 1)
     )
 
 
 def _conv_transpose(node: Node, _: int, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    window, get = Window.of(node, weight.shape[2:]), node.attributes.get
-    if window.same or get("output_shape"):
+    geometry, get = ConvGeometry.of(node, weight.shape[2:]), node.attributes.get
+    if geometry.same or get("output_shape"):
         raise NotImplementedError
     convolve = (fn.conv_transpose1d, fn.conv_transpose2d, fn.conv_transpose3d)[x.ndim - 3]
-    y = convolve(x, weight, None, window.strides, 0, 0, get("group", 1), window.dilations)
-    extra = get("output_padding", [0] * len(window.kernel))
-    y = _padded(y, [(-before, n - after) for before, after, n in zip(window.before, window.after, extra, strict=True)])
+    y = convolve(x, weight, None, geometry.strides, 0, 0, get("group", 1), geometry.dilations)
+    extra = get("output_padding", [0] * len(geometry.kernel))
+    y = _padded(
+        y, [(-before, n - after) for before, after, n in zip(geometry.before, geometry.after, extra, strict=True)]
+    )
     return y if bias is None else y + _along_channels(bias, y)
 
 
@@ -57,21 +59,24 @@ def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
 
 
 def _pool(node: Node, _: int, x: Tensor) -> Tensor:
-    window, ceil = Window.of(node, tuple(node.attributes["kernel_shape"])), bool(node.attributes.get("ceil_mode"))
-    pads = window.padding(x.shape[2:])
-    even = all(before == after <= taps // 2 for (before, after), taps in zip(pads, window.kernel, strict=True))
+    geometry, ceil = (
+        ConvGeometry.of(node, tuple(node.attributes["kernel_shape"])),
+        bool(node.attributes.get("ceil_mode")),
+    )
+    pads = geometry.padding(x.shape[2:])
+    even = all(before == after <= taps // 2 for (before, after), taps in zip(pads, geometry.kernel, strict=True))
     inner = [n * even for n, _ in pads]
     if any(node.outputs[1:]):
         raise NotImplementedError
     if node.op == "MaxPool":
         pool = (fn.max_pool1d, fn.max_pool2d, fn.max_pool3d)[x.ndim - 3]
         x = x if even else _padded(x, pads, -math.inf)
-        return torch.as_tensor(pool(x, window.kernel, window.strides, inner, window.dilations, ceil))
+        return torch.as_tensor(pool(x, geometry.kernel, geometry.strides, inner, geometry.dilations, ceil))
     counted = bool(node.attributes.get("count_include_pad"))
-    if max(window.dilations) > 1 or not (even or counted):
+    if max(geometry.dilations) > 1 or not (even or counted):
         raise NotImplementedError
     mean = (fn.avg_pool1d, fn.avg_pool2d, fn.avg_pool3d)[x.ndim - 3]
-    return mean(x if even else _padded(x, pads), window.kernel, window.strides, inner, ceil, counted)
+    return mean(x if even else _padded(x, pads), geometry.kernel, geometry.strides, inner, ceil, counted)
 
 
 def _gemm(node: Node, _: int, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from graphs import assert_same, built, decaying, error, feeds, mlp, model, ops, proposed, run, survey
+from graphs import assert_same, built, calibrated, decaying, error, feeds, mlp, model, ops, proposed, run
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
@@ -35,7 +35,7 @@ def test_every_form_of_a_transposed_or_3d_convolution_is_exact_at_full_rank(attr
     sizes = ",".join("ABCDE"[: len(x)])
     proto = model(f"(float{list(x)} x) => (float[{sizes}] y) {{ y = {attributes}(x, w, b) }}", w=w, b=(8,))
     samples = feeds(60, x=x)
-    found = survey(proto, samples)
+    found = calibrated(proto, samples)
     (layer,), y = found.layers, run(proto, samples[0])[0]
     every = np.arange(layer.positions(y.shape))
     np.testing.assert_allclose(

@@ -13,7 +13,7 @@ from hssvd_onnx.compression.reference import load_reference
 from hssvd_onnx.data.dataset import split
 from hssvd_onnx.drift.bounds import by_group, ratio_bound
 from hssvd_onnx.graph.io import load_graph
-from hssvd_onnx.options import Inputs
+from hssvd_onnx.options import DataOptions
 
 CNN, IMAGES = SAMPLES / "cnn.onnx", np.load(SAMPLES / "calibration.npz")["images"]
 RNG = np.random.default_rng(0)
@@ -37,7 +37,7 @@ def reseeded():
 
 
 def data_of(proto, samples, **options):
-    return load_reference(proto, samples, Inputs(**options)).data
+    return load_reference(proto, samples, DataOptions(**options)).data
 
 
 def attending(mask, masking, length):
@@ -201,10 +201,12 @@ def test_views_make_a_sharp_classifiers_bound_steadier_and_no_less_safe():
     small, images = optimize(sharp, IMAGES, flops=0.3).model, np.load(SAMPLES / "test.npz")["images"]
     truth, bounds = entropy(*(run(x, {"images": images})[0].astype(float) + 1e-30 for x in (sharp, small)), axis=1), []
     for part in np.split(images, 10):
-        judge = load_reference(sharp, part, Inputs(max_drift=truth.mean() * 10)).judge
-        session = judge.open(load_graph(small))
-        (plain,) = judge.compare([(feed, judge.session(feed), session(feed))] for feed in judge.data.held_out)
-        (viewed,) = judge.measure(session)
+        evaluator = load_reference(sharp, part, DataOptions(max_drift=truth.mean() * 10)).evaluator
+        session = evaluator.open(load_graph(small))
+        (plain,) = evaluator.compare(
+            [(feed, evaluator.session(feed), session(feed))] for feed in evaluator.data.held_out
+        )
+        (viewed,) = evaluator.measure(session)
         assert viewed.upper >= viewed.drift == pytest.approx(plain.drift)
         bounds.append([plain.upper, viewed.upper])
     plain, viewed = np.log(np.array(bounds) / truth.mean()).T

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from graphs import detector, feeds, judge_of, mlp, model, run
+from graphs import detector, evaluator_of, feeds, mlp, model, run
 from scipy.special import softmax
 from scipy.stats import entropy
 
@@ -30,44 +30,46 @@ CASES = {
 @pytest.mark.parametrize("kind", CASES)
 def test_kinds_are_inferred_and_cotangents_have_the_hessian_of_the_loss(kind):
     proto, samples = CASES[kind]()
-    judge, rng = judge_of(proto, samples), np.random.default_rng(0)
-    assert judge.measures[0].kind == kind
-    original = judge.session(samples[0])
-    moved = judge.session({name: x + 3e-3 * rng.standard_normal(x.shape, np.float32) for name, x in samples[0].items()})
+    evaluator, rng = evaluator_of(proto, samples), np.random.default_rng(0)
+    assert evaluator.metrics[0].kind == kind
+    original = evaluator.session(samples[0])
+    moved = evaluator.session(
+        {name: x + 3e-3 * rng.standard_normal(x.shape, np.float32) for name, x in samples[0].items()}
+    )
     projections = [
         sum(
             np.vdot(vector, moved[name] - original[name])
-            for name, vector in judge.cotangents(samples[0], original, rng).items()
+            for name, vector in evaluator.cotangents(samples[0], original, rng).items()
         )
         for _ in range(600)
     ]
-    assert np.mean(np.square(projections)) / 2 == pytest.approx(judge.loss(samples[0], original, moved), rel=0.25)
+    assert np.mean(np.square(projections)) / 2 == pytest.approx(evaluator.loss(samples[0], original, moved), rel=0.25)
 
 
 @pytest.mark.parametrize("classes", [1, 80])
 def test_detectors_notice_lost_scores_that_a_cosine_would_not(classes):
     proto, samples = images(detector(classes))
-    judge = judge_of(proto, samples)
+    evaluator = evaluator_of(proto, samples)
 
     def without_scores(feed):
-        output = judge.session(feed)["output0"]
+        output = evaluator.session(feed)["output0"]
         return {"output0": output * (np.arange(4 + classes) < 4)[:, None].astype(np.float32)}
 
-    (drift,) = judge.measure(without_scores, samples)
-    before, after = judge.session(samples[0])["output0"].ravel(), without_scores(samples[0])["output0"].ravel()
+    (drift,) = evaluator.measure(without_scores, samples)
+    before, after = evaluator.session(samples[0])["output0"].ravel(), without_scores(samples[0])["output0"].ravel()
     assert before @ after / np.linalg.norm(before) / np.linalg.norm(after) > 0.999
     assert (drift.kind, drift.agreement) == ("detections", 0)
     assert drift.drift > 10 * drift.limit
     raw, _ = images(optimize(proto, head="raw").model)
-    kinds = [reading.measures[0].kind for reading in judge_of(raw, samples).readings]
+    kinds = [reading.metrics[0].kind for reading in evaluator_of(raw, samples).readings]
     assert (kinds[::3], kinds[1::3]) == (["distances"] * 3, ["scores"] * 3)
 
 
 def test_class_drift_is_the_kl_divergence():
     proto, samples = head("Identity")
     samples = [{"x": 4 * feed["x"]} for feed in samples]  # confident enough to be judged as it is
-    judge = judge_of(proto, samples, y="logits")
-    (drift,) = judge.measure(lambda feed: {"y": 0.8 * judge.session(feed)["y"]}, samples)
+    evaluator = evaluator_of(proto, samples, y="logits")
+    (drift,) = evaluator.measure(lambda feed: {"y": 0.8 * evaluator.session(feed)["y"]}, samples)
     logits = np.concatenate([run(proto, feed)[0] for feed in samples])
     assert drift.drift == pytest.approx(entropy(softmax(logits, 1), softmax(0.8 * logits, 1), axis=1).mean(), rel=1e-4)
     assert drift.upper > drift.drift
@@ -76,8 +78,8 @@ def test_class_drift_is_the_kl_divergence():
 @pytest.mark.parametrize("width", [1, 4])
 def test_a_shift_that_softmax_ignores_is_still_drift(width):
     proto, samples = head("Identity", width=width)
-    judge = judge_of(proto, samples)
-    (drift,) = judge.measure(lambda feed: {"y": judge.session(feed)["y"] + 2}, samples)
+    evaluator = evaluator_of(proto, samples)
+    (drift,) = evaluator.measure(lambda feed: {"y": evaluator.session(feed)["y"] + 2}, samples)
     assert drift.drift > drift.limit
 
 
@@ -93,7 +95,7 @@ def test_a_small_column_of_a_regression_is_not_sacrificed():
 
 def test_a_wrong_kind_is_refused():
     with pytest.raises(UsageError, match="doesn't hold probabilities"):
-        judge_of(*head("Identity"), y="probabilities")
+        evaluator_of(*head("Identity"), y="probabilities")
 
 
 @pytest.mark.parametrize(
@@ -120,6 +122,6 @@ def test_scores_beside_keypoints_are_not_hidden_by_their_scale():
         **{"u": np.full((4, 8, 1), 100.0), "v": (1, 8, 1), "w": np.full((19, 8, 1), 100.0)},
     )
     samples = feeds(10, x=(1, 8, 200))
-    judge, kept = judge_of(original, samples), np.float32(np.arange(24) != 4)[:, None]
-    (drift,) = judge.measure(lambda feed: {"y": judge.session(feed)["y"] * kept}, samples)
+    evaluator, kept = evaluator_of(original, samples), np.float32(np.arange(24) != 4)[:, None]
+    (drift,) = evaluator.measure(lambda feed: {"y": evaluator.session(feed)["y"] * kept}, samples)
     assert drift.drift > 10 * drift.limit

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graphs import SAMPLES, decaying, detector, error, feeds, judge_of, mlp, model, run
+from graphs import SAMPLES, decaying, detector, error, evaluator_of, feeds, mlp, model, run
 from onnx import numpy_helper
 
 import hssvd_onnx
@@ -137,12 +137,14 @@ def test_each_kinds_gradient_is_that_of_its_loss(kind):
     if kind in ("detections", "raw"):
         proto, samples, kinds = detector(3), feeds(9, images=(1, 3, 64, 64)), {}
         proto = hssvd_onnx.optimize(proto, head="raw").model if kind == "raw" else proto
-    judge, rng, feed = judge_of(proto, samples, **kinds), np.random.default_rng(0), samples[0]
-    session = judge.session
+    evaluator, rng, feed = evaluator_of(proto, samples, **kinds), np.random.default_rng(0), samples[0]
+    session = evaluator.session
     original, new = session(feed), session({name: 0.97 * value for name, value in feed.items()})
     step = {name: 1e-2 * (new[name] - value) * rng.random(value.shape, np.float32) for name, value in original.items()}
-    ends = [judge.loss(feed, original, {name: new[name] + sign * step[name] for name in new}, 3) for sign in (1, -1)]
-    predicted = sum(np.vdot(value, step[name]) for name, value in judge.gradients(feed, original, new, 3).items())
+    ends = [
+        evaluator.loss(feed, original, {name: new[name] + sign * step[name] for name in new}, 3) for sign in (1, -1)
+    ]
+    predicted = sum(np.vdot(value, step[name]) for name, value in evaluator.gradients(feed, original, new, 3).items())
     assert predicted == pytest.approx((ends[0] - ends[1]) / 2, rel=0.03)
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from hssvd_onnx.analysis.layers import Factor
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 
 
-def fold_batch_normalization(scene: Scene) -> list[str]:
-    graph, trace, changed = scene.graph, scene.trace, []
-    for layer in scene.layers:
+def fold_batch_normalization(analysis: ModelAnalysis) -> list[str]:
+    graph, trace, changed = analysis.graph, analysis.trace, []
+    for layer in analysis.layers:
         norm = graph.only_reader(layer.output)
         if norm is None or norm.op != "BatchNormalization" or layer.addend or layer.shared:
             continue
@@ -26,6 +26,6 @@ def fold_batch_normalization(scene: Scene) -> list[str]:
         weight, bias = layer.weight * scale[:, None], scale * ((0 if layer.bias is None else layer.bias) - mean) + shift
         if max(np.abs(weight).max(), np.abs(bias).max()) < np.finfo(layer.dtype).max:
             moved = replace(layer, nodes=(*layer.nodes[:-1], layer.nodes[-1].edited(outputs=norm.outputs[:1])))
-            moved.rewrite(graph, [Factor(weight, layer.window.axes, bias)])
+            moved.rewrite(graph, [Factor(weight, layer.geometry.axes, bias)])
             changed.append(layer.name)
     return changed

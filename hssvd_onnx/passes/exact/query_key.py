@@ -8,17 +8,21 @@ from dataclasses import replace
 import numpy as np
 
 from hssvd_onnx.analysis.attention import Path, find_attention, ignores_shifts, varying
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.passes.pruning.heads import Pair, query_key
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 
 
-def fold_query_key(scene: Scene) -> list[str]:
-    graph, trace = scene.graph, scene.trace
-    draft, changed = Draft(graph, {layer.name: layer for layer in scene.layers}), []
-    for attention in list(find_attention(graph, trace, scene.layers)):
+def fold_query_key(analysis: ModelAnalysis) -> list[str]:
+    graph, trace = analysis.graph, analysis.trace
+    state, changed = RewriteState(graph, {layer.name: layer for layer in analysis.layers}), []
+    for attention in list(find_attention(graph, trace, analysis.layers)):
         pair = query_key(graph, attention)
-        if isinstance(pair, str) or not _is_cheaper(scene, pair) or (sizes := _one_head(pair.few, pair.size)) is None:
+        if (
+            isinstance(pair, str)
+            or not _is_cheaper(analysis, pair)
+            or (sizes := _one_head(pair.few, pair.size)) is None
+        ):
             continue
         query, key = pair.many.layer, pair.few.layer
         if key.bias is not None and key.bias.any() and not ignores_shifts(graph, trace, attention):
@@ -27,20 +31,20 @@ def fold_query_key(scene: Scene) -> list[str]:
         fold = np.einsum("hdr,hg->hrgd", keys, np.eye(len(keys), dtype=np.float32)).reshape(-1, query.outputs)
         pair.resize(graph, trace, key.inputs, [pair.many])
         pair.few.resize(graph, trace, sizes)
-        draft.narrow_outputs(query.name, fold)
+        state.narrow_outputs(query.name, fold)
         graph.emit("Identity", [key.input], key.name, key.output)
         changed += [query.name, key.name]
     return changed
 
 
-def _is_cheaper(scene: Scene, pair: Pair) -> bool:
-    query, key, scores = scene.op(pair.many.layer), scene.op(pair.few.layer), scene.ops[pair.product]
+def _is_cheaper(analysis: ModelAnalysis, pair: Pair) -> bool:
+    query, key, scores = analysis.op(pair.many.layer), analysis.op(pair.few.layer), analysis.ops[pair.product]
     before = [query, key, scores]
     after = [
         replace(query, outputs=len(pair.partners) * key.inputs),
         replace(scores, inputs=scores.groups * key.inputs),
     ]
-    return all(sum(map(cost, after)) < sum(map(cost, before)) for cost in (scene.target.time, lambda op: op.macs))
+    return all(sum(map(cost, after)) < sum(map(cost, before)) for cost in (analysis.target.time, lambda op: op.macs))
 
 
 def _one_head(path: Path, size: int) -> dict[str, dict[int, int]] | None:

@@ -5,57 +5,57 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import lapack
 
-from hssvd_onnx.analysis.channel_groups import Hidden, find_hidden
+from hssvd_onnx.analysis.channel_groups import ChannelGroup, find_channel_groups
 from hssvd_onnx.analysis.layers import Factor, Layer
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.linalg.balance import balanced
 from hssvd_onnx.passes.factorization.low_rank import MATRIX, chain_ops
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 
 _ROUNDING = 1e-6
 
 
-def remove_dead_channels(scene: Scene) -> list[str]:
-    draft, changed = Draft(scene.graph, {layer.name: layer for layer in scene.layers}), []
-    for hidden in find_hidden(scene.graph, scene.trace, scene.layers, scene.frozen):
-        dead = np.flatnonzero(_dead(hidden))
+def remove_dead_channels(analysis: ModelAnalysis) -> list[str]:
+    state, changed = RewriteState(analysis.graph, {layer.name: layer for layer in analysis.layers}), []
+    for group in find_channel_groups(analysis.graph, analysis.trace, analysis.layers, analysis.frozen):
+        dead = np.flatnonzero(_dead(group))
         # Keep the width on the target's grid: a ragged one can be slower than the whole.
-        step = scene.target.rank_step(hidden.width)
-        count = max(-(-(hidden.width - len(dead)) // step) * step, 2)
-        if count >= hidden.width:
+        step = analysis.target.rank_step(group.width)
+        count = max(-(-(group.width - len(dead)) // step) * step, 2)
+        if count >= group.width:
             continue
-        kept = np.setdiff1d(np.arange(hidden.width), dead[: hidden.width - count])
-        hidden.keep(scene.graph, kept)
-        for writer in hidden.writers:
-            draft.narrow_outputs(writer.name, kept)
-        for reader in (draft.layers[layer.name] for layer in hidden.readers):
-            weight = reader.weight.reshape(-1, hidden.width)[:, kept].reshape(reader.outputs, -1)
-            draft.update(reader.name, weight, reader.bias)
-        changed += [writer.name for writer in hidden.writers]
+        kept = np.setdiff1d(np.arange(group.width), dead[: group.width - count])
+        group.keep(analysis.graph, kept)
+        for writer in group.writers:
+            state.narrow_outputs(writer.name, kept)
+        for reader in (state.layers[layer.name] for layer in group.readers):
+            weight = reader.weight.reshape(-1, group.width)[:, kept].reshape(reader.outputs, -1)
+            state.update(reader.name, weight, reader.bias)
+        changed += [writer.name for writer in group.writers]
     return changed
 
 
-def _dead(hidden: Hidden) -> Array:
-    unread = np.all([~layer.weight.reshape(-1, hidden.width).any(0) for layer in hidden.readers], 0)
-    if len(hidden.writers) > 1 or {node.op for node in hidden.between} != {"Relu"}:
+def _dead(group: ChannelGroup) -> Array:
+    unread = np.all([~layer.weight.reshape(-1, group.width).any(0) for layer in group.readers], 0)
+    if len(group.writers) > 1 or {node.op for node in group.between} != {"Relu"}:
         return np.asarray(unread)
-    (writer,) = hidden.writers
-    bias = np.zeros(hidden.width) if writer.bias is None else writer.bias
+    (writer,) = group.writers
+    bias = np.zeros(group.width) if writer.bias is None else writer.bias
     return np.asarray(unread | (~writer.weight.any(1) & (bias <= 0)))
 
 
-def split_low_rank(scene: Scene) -> list[str]:
+def split_low_rank(analysis: ModelAnalysis) -> list[str]:
     changed = []
-    for layer in scene.layers:
+    for layer in analysis.layers:
         if layer.groups > 1 or layer.shared or layer.dtype != np.float32 or not (chain := _exact_factors(layer)):
             continue
-        axes, op = MATRIX.axes(layer.window.axes), scene.op(layer)
-        sizes = scene.trace.shapes[layer.input][2:] if layer.is_conv else ()
-        ops = chain_ops(op, layer.window, sizes, axes, [layer.inputs, len(chain[0]), layer.outputs])
-        if sum(map(scene.target.time, ops)) < scene.target.time(op):
+        axes, op = MATRIX.axes(layer.geometry.axes), analysis.op(layer)
+        sizes = analysis.trace.shapes[layer.input][2:] if layer.is_conv else ()
+        ops = chain_ops(op, layer.geometry, sizes, axes, [layer.inputs, len(chain[0]), layer.outputs])
+        if sum(map(analysis.target.time, ops)) < analysis.target.time(op):
             first, last = map(Factor, balanced(chain), axes)
-            layer.rewrite(scene.graph, [first, replace(last, bias=layer.bias)])
+            layer.rewrite(analysis.graph, [first, replace(last, bias=layer.bias)])
             changed.append(layer.name)
     return changed
 

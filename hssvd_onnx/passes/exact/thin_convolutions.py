@@ -11,9 +11,9 @@ from itertools import product
 
 import numpy as np
 
-from hssvd_onnx.analysis.geometry import Window
+from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.analysis.layers import Factor, Layer
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.targets.base import Op
 
 _MOST_CHANNELS = 64
@@ -22,39 +22,39 @@ LEAST_GAIN = 1.05
 _Axis = tuple[int, int, int, int, int]  # taps, stride, dilation, padding before, padding after
 
 
-def rearrange_thin_convolutions(scene: Scene) -> list[str]:
+def rearrange_thin_convolutions(analysis: ModelAnalysis) -> list[str]:
     changed = []
-    for layer in scene.layers:
+    for layer in analysis.layers:
         if not is_plain(layer):
             continue
-        op, sizes = scene.op(layer), scene.trace.shapes[layer.input][2:]
-        time, windows = fastest_split(scene, op, layer.window, sizes)
-        if windows and time * LEAST_GAIN < scene.target.time(op):
-            _split(scene, layer, *windows)
+        op, sizes = analysis.op(layer), analysis.trace.shapes[layer.input][2:]
+        time, windows = fastest_split(analysis, op, layer.geometry, sizes)
+        if windows and time * LEAST_GAIN < analysis.target.time(op):
+            _split(analysis, layer, *windows)
             changed.append(layer.name)
     return changed
 
 
 def is_plain(layer: Layer) -> bool:
-    window = layer.window
-    plain = len(window.kernel) == 2 and layer.groups == max(window.dilations) == 1
-    return plain and not (window.same or window.extra or layer.shared)
+    geometry = layer.geometry
+    plain = len(geometry.kernel) == 2 and layer.groups == max(geometry.dilations) == 1
+    return plain and not (geometry.same or geometry.extra or layer.shared)
 
 
 def fastest_split(
-    scene: Scene, op: Op, window: Window, sizes: tuple[int, ...]
-) -> tuple[float, tuple[Window, Window] | None]:
-    best: tuple[float, tuple[Window, Window] | None] = np.inf, None
-    axes = zip(window.kernel, window.strides, window.before, window.after, strict=True)
+    analysis: ModelAnalysis, op: Op, geometry: ConvGeometry, sizes: tuple[int, ...]
+) -> tuple[float, tuple[ConvGeometry, ConvGeometry] | None]:
+    best: tuple[float, tuple[ConvGeometry, ConvGeometry] | None] = np.inf, None
+    axes = zip(geometry.kernel, geometry.strides, geometry.before, geometry.after, strict=True)
     for ways in product(*(_ways(*axis) for axis in axes)):
-        first, second = (Window(*zip(*parts, strict=True)) for parts in zip(*ways, strict=True))  # type: ignore[arg-type]
+        first, second = (ConvGeometry(*zip(*parts, strict=True)) for parts in zip(*ways, strict=True))  # type: ignore[arg-type]
         if first.taps > 1 and second.taps > 1 and (channels := op.inputs * first.taps) <= _MOST_CHANNELS:
             between = op.input_positions // int(np.prod(sizes)) * int(np.prod(first.output_sizes(sizes)))
             gather = replace(
                 op, outputs=channels, positions=between, kernel=first.kernel, activation="", residual=False
             )
             rest = replace(op, inputs=channels, input_positions=between, kernel=second.kernel)
-            time = float(scene.target.time(gather) + scene.target.time(rest))
+            time = float(analysis.target.time(gather) + analysis.target.time(rest))
             best = (time, (first, second)) if time < best[0] else best
     return best
 
@@ -68,15 +68,15 @@ def _ways(taps: int, stride: int, before: int, after: int) -> Iterator[tuple[_Ax
         yield (block, stride, 1, before, after + blocks * block - taps), (blocks, 1, block // stride, 0, 0)
 
 
-def _split(scene: Scene, layer: Layer, first: Window, second: Window) -> None:
+def _split(analysis: ModelAnalysis, layer: Layer, first: ConvGeometry, second: ConvGeometry) -> None:
     gathered = np.eye(first.taps * layer.inputs, dtype=np.float32)
-    source = replace(layer, window=first).emit(
-        scene.graph, Factor(gathered, first.axes), layer.input, f"{layer.name}/factor1", last=False
+    source = replace(layer, geometry=first).emit(
+        analysis.graph, Factor(gathered, first.axes), layer.input, f"{layer.name}/factor1", last=False
     )
     # Columns run over width, height and channels. Pad each axis to whole blocks, and put the blocks first.
     (high, wide), (block_high, block_wide) = second.kernel, first.kernel
-    kernel = layer.weight.reshape(layer.outputs, *layer.window.kernel[::-1], layer.inputs)
+    kernel = layer.weight.reshape(layer.outputs, *layer.geometry.kernel[::-1], layer.inputs)
     padding = [(0, 0), (0, wide * block_wide - kernel.shape[1]), (0, high * block_high - kernel.shape[2]), (0, 0)]
     blocks = np.pad(kernel, padding).reshape(layer.outputs, wide, block_wide, high, block_high, layer.inputs)
     weight = blocks.swapaxes(2, 3).reshape(layer.outputs, -1)
-    replace(layer, window=second).rewrite(scene.graph, [Factor(weight, second.axes, layer.bias)], source)
+    replace(layer, geometry=second).rewrite(analysis.graph, [Factor(weight, second.axes, layer.bias)], source)

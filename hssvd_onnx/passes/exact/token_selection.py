@@ -3,14 +3,14 @@
 import numpy as np
 
 from hssvd_onnx.analysis.channel_groups import ELEMENTWISE
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.trace import Trace
 
 
-def hoist_token_selection(scene: Scene) -> list[str]:
-    graph, trace, changed = scene.graph, scene.trace, []
+def hoist_token_selection(analysis: ModelAnalysis) -> list[str]:
+    graph, trace, changed = analysis.graph, analysis.trace, []
     for node in graph.nodes:
         if (found := _selection(graph, trace, node)) and (region := _region(graph, trace, node, found[0])):
             _hoist(graph, trace, node, region, *found)

@@ -7,17 +7,17 @@ import numpy as np
 
 from hssvd_onnx.analysis.attention import SELECTIONS, Path, find_attention, varying
 from hssvd_onnx.analysis.layers import Layer
-from hssvd_onnx.analysis.model import Scene
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.resizing import hide_resize, resized
 from hssvd_onnx.graph.trace import Trace
 
 
-def unfuse_projections(scene: Scene) -> list[str]:
-    graph, trace = scene.graph, scene.trace
+def unfuse_projections(analysis: ModelAnalysis) -> list[str]:
+    graph, trace = analysis.graph, analysis.trace
     fused: dict[Layer, dict[str, Path]] = {}
-    for attention in find_attention(graph, trace, scene.layers):
+    for attention in find_attention(graph, trace, analysis.layers):
         for role, path in (("query", attention.query), ("key", attention.key), ("value", attention.value)):
             if isinstance(path, Path) and path.selects:
                 fused.setdefault(path.layer, {})[role] = _until_selected(path)

@@ -9,37 +9,37 @@ import numpy as np
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.sites import Table
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.linalg.balance import balanced
 from hssvd_onnx.linalg.moments import damped
 from hssvd_onnx.linalg.spectra import principal, tail_errors
-from hssvd_onnx.passes.candidates import Offer, Proposal, Sizes
+from hssvd_onnx.passes.candidates import LayerCandidates, Proposal, Sizes
 from hssvd_onnx.passes.refit import Refit
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
 
 UNSEEN_ERROR = 1.5
 """How much more squared error the table's rows may have on average than the rows that calibration saw."""
 
 
-class LowRankTable(Offer):
+class LowRankTable(LayerCandidates):
     form = "embedding"
 
-    def __init__(self, survey: Survey, tables: Sequence[Table], heads: Sequence[Layer]) -> None:
-        self._survey, self._tables, self._heads = survey, tables, heads
-        self.layers = tuple(layer for layer in survey.sites if layer in (*tables, *heads))
+    def __init__(self, calibrated: CalibratedModel, tables: Sequence[Table], heads: Sequence[Layer]) -> None:
+        self._calibrated, self._tables, self._heads = calibrated, tables, heads
+        self.layers = tuple(layer for layer in calibrated.sites if layer in (*tables, *heads))
         self._values = np.asarray(tables[0].values, np.float32)
-        weightings = [survey.weighting(table) for table in tables]
+        weightings = [calibrated.weighting(table) for table in tables]
         seen = np.mean([w.strip + np.outer(w.mean, w.mean) for w in weightings], 0)
         every = self._values.T @ self._values / len(self._values)
         metric = np.sum([w.metric for w in weightings], 0)
-        for head, weighting in zip(heads, map(survey.weighting, heads), strict=True):
+        for head, weighting in zip(heads, map(calibrated.weighting, heads), strict=True):
             # A row's error meets the head's input.
             power = weighting.metric.sum() if head.is_wide else weighting.metric.trace()
             metric += (weighting.strip + np.outer(weighting.mean, weighting.mean)) * power
-        widths = survey.steps(len(every))
+        widths = calibrated.steps(len(every))
         # Calibration sees a small part of a vocabulary, so it may tilt the fit only as far as the rest can bear.
         for share in (0.5, 0.25, 0.1, 0):
             self._basis = principal(share * seen + (1 - share) * every, damped(metric, 1e-3))
@@ -57,14 +57,14 @@ class LowRankTable(Offer):
     def ops(self, sizes: Sizes) -> list[Op]:
         ops, rank = [], self.ranks[:, 0]
         for table in self._tables:
-            op = self._survey.op(table)
+            op = self._calibrated.op(table)
             ops += [replace(op, outputs=rank), replace(op, kind="linear", inputs=rank)]
-        for op in map(self._survey.op, self._heads):
+        for op in map(self._calibrated.op, self._heads):
             ops += [replace(op, outputs=rank), replace(op, inputs=rank)]
         return ops
 
-    def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
-        graph, rank, first = draft.graph, self.ranks[option, 0], self._tables[0]
+    def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
+        graph, rank, first = state.graph, self.ranks[option, 0], self._tables[0]
         sample = self._values[:: max(len(self._values) // 1024, 1)]
         encode, decode = balanced([self._basis.encode[:rank], self._basis.decode[:, :rank]], sample)
         rows = graph.store(f"{first.name}.rows", (self._values @ encode.T).astype(first.dtype))
@@ -92,19 +92,19 @@ def _users(graph: Graph, name: str) -> set[Node]:
     return set(graph.readers(name)).difference(folded).union(*(_users(graph, node.output) for node in folded))
 
 
-def proposals(survey: Survey) -> list[Proposal]:
-    def propose(tables: list[Table], heads: list[Layer]) -> list[Offer]:
-        return [LowRankTable(survey, tables, heads)]
+def proposals(calibrated: CalibratedModel) -> list[Proposal]:
+    def propose(tables: list[Table], heads: list[Layer]) -> list[LayerCandidates]:
+        return [LowRankTable(calibrated, tables, heads)]
 
     tied: dict[str, list[Table]] = {}
-    for table in (site for site in survey.sites if isinstance(site, Table)):
-        tied.setdefault(_stored(survey.graph, table.nodes[0].inputs[0]), []).append(table)
+    for table in (site for site in calibrated.sites if isinstance(site, Table)):
+        tied.setdefault(_stored(calibrated.graph, table.nodes[0].inputs[0]), []).append(table)
     result: list[Proposal] = []
     for name, tables in tied.items():
-        users, values = _users(survey.graph, name), tables[0].values
+        users, values = _users(calibrated.graph, name), tables[0].values
         heads = [
             layer
-            for layer in survey.layers
+            for layer in calibrated.layers
             if layer.nodes[0] in users and not layer.is_conv and not (layer.transposed or layer.addend)
             if np.array_equal(layer.weight, values)
         ]

@@ -7,21 +7,21 @@ from functools import partial
 import numpy as np
 from scipy.special import expit
 
-from hssvd_onnx.analysis.geometry import Window
+from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.analysis.recurrent import CellWriter, Direction, directions, why_not_plain
 from hssvd_onnx.analysis.sites import FUSED_ATTENTION, Cell
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import fixed_size
 from hssvd_onnx.linalg.balance import balanced
 from hssvd_onnx.linalg.forms import Chain, Forms
 from hssvd_onnx.linalg.moments import Moments, Weighting, damped
-from hssvd_onnx.passes.candidates import Offer, Proposal, Sizes
+from hssvd_onnx.passes.candidates import LayerCandidates, Proposal, Sizes
 from hssvd_onnx.passes.factorization.two_level import SecondLevel, first_ranks
 from hssvd_onnx.passes.refit import Refit
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
 
 MAX_UNROLLED = 32
@@ -29,7 +29,7 @@ _SAMPLES = 512
 _ELEMENTWISE_NODES = 14
 
 
-class InputWeights(Offer):
+class InputWeights(LayerCandidates):
     """All gates and directions share `x · A`. Since `W` reads only `x`, it is enough to approximate `x` itself.
 
     The same serves the packed Q, K and V of onnxruntime's fused Attention.
@@ -37,14 +37,14 @@ class InputWeights(Offer):
 
     form = "input weights"
 
-    def __init__(self, survey: Survey, cell: Cell) -> None:
-        self.layers, self._op, self._weighting = (cell,), survey.op(cell), survey.weighting(cell)
-        if survey.statistics.no_gradients:  # then every gate counts alike
-            weights = cell.input_weights(survey.graph)
+    def __init__(self, calibrated: CalibratedModel, cell: Cell) -> None:
+        self.layers, self._op, self._weighting = (cell,), calibrated.op(cell), calibrated.weighting(cell)
+        if calibrated.statistics.no_gradients:  # then every gate counts alike
+            weights = cell.input_weights(calibrated.graph)
             self._weighting = replace(self._weighting, metric=damped(weights.T @ weights, 0.01))
         self._cell, self._split = cell, Forms(cell.weight, self._weighting).matrix()
-        self._rows = cell.positions(survey.trace.shapes[cell.input])
-        self.ranks = survey.steps(cell.inputs)[:, None]
+        self._rows = cell.positions(calibrated.trace.shapes[cell.input])
+        self.ranks = calibrated.steps(cell.inputs)[:, None]
         self.drift = self._split.errors[self.ranks[:, 0]]
 
     def ops(self, sizes: Sizes) -> list[Op]:
@@ -54,8 +54,8 @@ class InputWeights(Offer):
             replace(self._op, inputs=self._op.inputs - width + rank),
         ]
 
-    def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
-        graph, cell, rank = draft.graph, self._cell, self.ranks[option, 0]
+    def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
+        graph, cell, rank = state.graph, self._cell, self.ranks[option, 0]
         node, weighting = cell.nodes[0], self._weighting
 
         def project(weight: Array, weighting: Weighting) -> Chain:
@@ -81,31 +81,31 @@ class InputWeights(Offer):
         graph.add(node.edited(inputs))
 
 
-class JointCell(Offer):
+class JointCell(LayerCandidates):
     form = "joint cell"
 
-    def __init__(self, survey: Survey, cell: Cell, steps: int | None) -> None:
-        self.layers, self._op, self._steps = (cell,), survey.op(cell), steps
-        self._directions = directions(survey.graph, cell.nodes[0])
+    def __init__(self, calibrated: CalibratedModel, cell: Cell, steps: int | None) -> None:
+        self.layers, self._op, self._steps = (cell,), calibrated.op(cell), steps
+        self._directions = directions(calibrated.graph, cell.nodes[0])
         self._hidden = self._directions[0].matrix.shape[1] - cell.inputs
-        self._length = survey.trace.shapes[cell.input][cell.nodes[0].attributes.get("layout", 0)]
+        self._length = calibrated.trace.shapes[cell.input][cell.nodes[0].attributes.get("layout", 0)]
         self._weightings = [Weighting.plain(direction.matrix) for direction in self._directions]
-        if survey.samples:
-            rows = _states(survey, cell, self._directions)
-            self._weightings = [self._weigh(survey, *pair) for pair in zip(self._directions, rows, strict=True)]
+        if calibrated.samples:
+            rows = _states(calibrated, cell, self._directions)
+            self._weightings = [self._weigh(calibrated, *pair) for pair in zip(self._directions, rows, strict=True)]
         self._splits = [Forms(d.matrix, w).matrix() for d, w in zip(self._directions, self._weightings, strict=True)]
         errors = np.sum([split.errors for split in self._splits], 0)
-        self.ranks = survey.steps(len(errors) - 1)[:, None]
+        self.ranks = calibrated.steps(len(errors) - 1)[:, None]
         self.drift, self.energy = errors[self.ranks[:, 0]], float(errors[0])
 
-    def _weigh(self, survey: Survey, direction: Direction, rows: Array) -> Weighting:
+    def _weigh(self, calibrated: CalibratedModel, direction: Direction, rows: Array) -> Weighting:
         """A gate's error counts by its activation's slope, on the scale of the gradient at the cell's input."""
         cell, gates = self.layers[0], rows[:4096] @ direction.matrix.T + direction.bias
         sigmoids = (3 if cell.op == "LSTM" else 2) * self._hidden
         gates[:, sigmoids:] *= 2
         slopes = np.square(expit(gates) * expit(-gates)).mean(0) + 1e-4
         slopes[sigmoids:] *= 4  # a tanh is four times as steep, and the gate that multiplies it is half open
-        scale = survey.weighting(cell).metric.trace() / max(
+        scale = calibrated.weighting(cell).metric.trace() / max(
             slopes @ np.square(direction.matrix[:, : cell.inputs]).sum(1), 1e-20
         )
         moments = Moments(())
@@ -123,13 +123,13 @@ class JointCell(Offer):
             Op("elementwise", hidden, hidden, batch, batch, op_type="Mul", repeats=runs * _ELEMENTWISE_NODES),
         ]
 
-    def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
+    def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
         factorized, ranks = [], self.ranks[option]
         for index, (direction, weighting) in enumerate(zip(self._directions, self._weightings, strict=True)):
-            (first, second), names = self._store(draft.graph, balanced(self._splits[index].chain(ranks[0])), ranks)
+            (first, second), names = self._store(state.graph, balanced(self._splits[index].chain(ranks[0])), ranks)
             bias = direction.bias + direction.matrix @ weighting.mean - second @ (first @ weighting.mean)
             factorized.append((replace(direction, bias=bias), names[0], names[1]))
-        CellWriter(draft.graph, self.layers[0].nodes[0], self.layers[0].dtype, self._steps).write(factorized)
+        CellWriter(state.graph, self.layers[0].nodes[0], self.layers[0].dtype, self._steps).write(factorized)
 
     def _store(self, graph: Graph, chain: Chain, ranks: Array) -> tuple[Chain, list[str]]:
         """The factors as they are stored, and the tensors of their transposes."""
@@ -142,16 +142,16 @@ class JointCell(Offer):
 class TwoLevelCell(JointCell):
     form = "hssvd"
 
-    def __init__(self, survey: Survey, cell: Cell, steps: int | None) -> None:
-        super().__init__(survey, cell, steps)
-        matrix, settings = self._directions[0].matrix, survey.settings
-        ranks = first_ranks(survey, min(matrix.shape))
+    def __init__(self, calibrated: CalibratedModel, cell: Cell, steps: int | None) -> None:
+        super().__init__(calibrated, cell, steps)
+        matrix, settings = self._directions[0].matrix, calibrated.settings
+        ranks = first_ranks(calibrated, min(matrix.shape))
         levels = []
         for direction, weighting, split in zip(self._directions, self._weightings, self._splits, strict=True):
-            levels.append(SecondLevel(Forms(direction.matrix, weighting), split, Window(), ranks, settings))
+            levels.append(SecondLevel(Forms(direction.matrix, weighting), split, ConvGeometry(), ranks, settings))
             settings = replace(settings, levels=levels[0].levels, budget="size", fixed=False)  # the same for both
         self._level, errors = levels[0], np.sum([level.errors for level in levels], 0)
-        options = self._level.offered(np.max([level.errors for level in levels], 0), survey.settings)
+        options = self._level.offered(np.max([level.errors for level in levels], 0), calibrated.settings)
         self.ranks, self.drift = self._level.ranks[options], errors[options]
         self._stored = [stored[options] * len(levels) for stored in self._level.stored]
 
@@ -164,13 +164,13 @@ class TwoLevelCell(JointCell):
         return self._level.rounded(chain, ranks[1:]), [graph.emit("Transpose", [x], x, perm=[1, 0]) for x in names]
 
 
-def _states(survey: Survey, cell: Cell, cell_directions: Sequence[Direction]) -> list[Array]:
+def _states(calibrated: CalibratedModel, cell: Cell, cell_directions: Sequence[Direction]) -> list[Array]:
     """For each direction, the rows `[x, h]` that the cell reads on the calibration samples."""
-    graph, node = survey.graph.copy(), cell.nodes[0]
+    graph, node = calibrated.graph.copy(), cell.nodes[0]
     outputs = graph.add(node.edited(outputs=[node.outputs[0] or graph.fresh("sequence"), *node.outputs[1:]])).outputs[0]
     session = Session(graph, [name for name in (cell.input, outputs, node.input(4), node.input(5)) if name])
     rows: list[list[Array]] = [[] for _ in cell_directions]
-    for values in map(session, survey.samples[:_SAMPLES]):
+    for values in map(session, calibrated.samples[:_SAMPLES]):
         x, y, initial = values[cell.input], values[outputs], values.get(node.input(5))
         if node.attributes.get("layout"):
             x, y, initial = (
@@ -187,20 +187,20 @@ def _states(survey: Survey, cell: Cell, cell_directions: Sequence[Direction]) ->
     return [np.concatenate(part).astype(np.float32) for part in rows]
 
 
-def _joint(kind: type[JointCell], survey: Survey, cell: Cell) -> list[Offer]:
+def _joint(kind: type[JointCell], calibrated: CalibratedModel, cell: Cell) -> list[LayerCandidates]:
     node = cell.nodes[0]
-    steps = fixed_size(survey.graph, cell.input, node.attributes.get("layout", 0))
+    steps = fixed_size(calibrated.graph, cell.input, node.attributes.get("layout", 0))
     steps = steps if steps and steps <= MAX_UNROLLED else None
-    allowed = not why_not_plain(survey.graph, node) and (steps or survey.target.runs("Scan"))
-    return [kind(survey, cell, steps)] if allowed else []
+    allowed = not why_not_plain(calibrated.graph, node) and (steps or calibrated.target.runs("Scan"))
+    return [kind(calibrated, cell, steps)] if allowed else []
 
 
-def proposals(survey: Survey) -> list[Proposal]:
-    def propose(cell: Cell) -> list[Offer]:
-        return [InputWeights(survey, cell), *_joint(JointCell, survey, cell)]
+def proposals(calibrated: CalibratedModel) -> list[Proposal]:
+    def propose(cell: Cell) -> list[LayerCandidates]:
+        return [InputWeights(calibrated, cell), *_joint(JointCell, calibrated, cell)]
 
-    return [partial(propose, site) for site in survey.sites if isinstance(site, Cell)]
+    return [partial(propose, site) for site in calibrated.sites if isinstance(site, Cell)]
 
 
-def two_level(survey: Survey) -> list[Proposal]:
-    return [partial(_joint, TwoLevelCell, survey, site) for site in survey.sites if isinstance(site, Cell)]
+def two_level(calibrated: CalibratedModel) -> list[Proposal]:
+    return [partial(_joint, TwoLevelCell, calibrated, site) for site in calibrated.sites if isinstance(site, Cell)]

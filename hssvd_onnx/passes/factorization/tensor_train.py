@@ -12,38 +12,40 @@ from hssvd_onnx.analysis.attention import Path, find_attention
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.sites import Table
 from hssvd_onnx.arrays import Array, Shape
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.linalg.spectra import kron_apply
-from hssvd_onnx.linalg.tensors import Train, digits, train_matrix
-from hssvd_onnx.passes.candidates import Curve, Offer, Proposal, Sizes
+from hssvd_onnx.linalg.tensors import TensorTrain, digits, train_matrix
+from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, Proposal, Sizes
 from hssvd_onnx.passes.factorization import low_rank
 from hssvd_onnx.passes.refit import Refit
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
 
 _OPTIONS, _LEAST_SIDE = 10, 16
 _STRUCTURED = 0.9
-"""The `Train.concentration` from which `auto` offers a tensor-train."""
+"""The `TensorTrain.concentration` from which `auto` offers a tensor-train."""
 Emit = Callable[..., str]
 
 
-class HybridTrain(Offer):
+class HybridTrain(LayerCandidates):
     """Of a linear layer, or of a table, whose rows are then the inputs."""
 
     form, rigid = "htt", True
 
-    def __init__(self, survey: Survey, layer: Layer, alpha: float, lopsided: bool) -> None:
-        self.layers, self._op, self._weighting = (layer,), survey.op(layer), survey.weighting(layer)
+    def __init__(self, calibrated: CalibratedModel, layer: Layer, alpha: float, lopsided: bool) -> None:
+        self.layers, self._op, self._weighting = (layer,), calibrated.op(layer), calibrated.weighting(layer)
         weight = _weight(layer)
         count = min(round(alpha * len(weight)), len(weight) - 1)
-        order = np.argsort(-self._errors(weight), kind="stable") if survey.samples and count else np.arange(len(weight))
+        order = (
+            np.argsort(-self._errors(weight), kind="stable") if calibrated.samples and count else np.arange(len(weight))
+        )
         self._dense, self._rest = np.sort(order[:count]), np.sort(order[count:])
         self._digits = _digits(len(self._rest), weight.shape[1], isinstance(layer, Table), lopsided)
-        train = Train(weight[self._rest], *self._digits)
+        train = TensorTrain(weight[self._rest], *self._digits)
         self.ranks, self.drift = np.zeros((0, 2), int), np.zeros(0)
-        if survey.settings.screens and train.concentration() < _STRUCTURED:
+        if calibrated.settings.screens and train.concentration() < _STRUCTURED:
             return
-        self.energy, self.ranks = float(self._errors(weight).sum()), _ranks(train, survey)
+        self.energy, self.ranks = float(self._errors(weight).sum()), _ranks(train, calibrated)
         self.drift = np.array([self._errors(self._lost(weight, x)).sum() for x in train.cores(*self.ranks)])
 
     def _errors(self, lost: Array) -> Array:
@@ -76,13 +78,13 @@ class HybridTrain(Offer):
             ops.append(Op("layout", shape[1], shape[1], positions, positions, op_type="Transpose"))
         return ops
 
-    def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
-        graph, layer = draft.graph, draft.layers[self.names[0]]
+    def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
+        graph, layer = state.graph, state.layers[self.names[0]]
         if refit and not isinstance(layer, Table):
             weight, bias = refit.regressions([layer])[0].refine(layer.weight)
             layer = replace(layer, weight=weight, bias=bias)
         weight = _weight(layer)
-        (cores,) = Train(weight[self._rest], *self._digits).cores(self.ranks[option])
+        (cores,) = TensorTrain(weight[self._rest], *self._digits).cores(self.ranks[option])
 
         def op(kind: str, *inputs: str | Array | Sequence[int], output: str = "", **attributes: object) -> str:
             arrays = [x if isinstance(x, str) else np.asarray(x) for x in inputs]
@@ -145,42 +147,42 @@ def _digits(outputs: int, inputs: int, is_table: bool, lopsided: bool) -> tuple[
     return (-(-outputs // (2 * side)), side, 2), (least, middle, inputs // least // middle)
 
 
-def _ranks(train: Train, survey: Survey) -> Array:
+def _ranks(train: TensorTrain, calibrated: CalibratedModel) -> Array:
     first, middle, last = train.sizes
     most = np.array([min(first, middle * last), min(last, first * middle)])
-    if survey.settings.levels:
-        return np.asarray(np.minimum([[side[0] for side in survey.settings.levels]], most))
+    if calibrated.settings.levels:
+        return np.asarray(np.minimum([[side[0] for side in calibrated.settings.levels]], most))
     largest = min(most.max(), math.isqrt(first * last))
     ranks = np.minimum(np.unique(np.linspace(1, largest**0.75, _OPTIONS) ** (4 / 3) // 1).astype(int)[:, None], most)
     return np.asarray(np.minimum(ranks, middle * ranks[:, ::-1]))
 
 
-def _takes(survey: Survey, layer: Layer) -> bool:
+def _takes(calibrated: CalibratedModel, layer: Layer) -> bool:
     if isinstance(layer, Table):
-        private = not survey.graph.is_shared(layer.nodes[0].inputs[0]) and survey.graph.opset >= 10
+        private = not calibrated.graph.is_shared(layer.nodes[0].inputs[0]) and calibrated.graph.opset >= 10
         return private and layer.outputs >= _LEAST_SIDE
     plain = layer.op in ("Gemm", "MatMul") and not (layer.transposed or layer.addend)
     return plain and min(layer.weight.shape) >= _LEAST_SIDE
 
 
-def _offers(survey: Survey, layer: Layer) -> list[Curve]:
-    if survey.settings.screens:  # dense columns would break up the structure that is looked for
-        return [HybridTrain(survey, layer, 0, lopsided=False)]
-    shapes = [False] if isinstance(layer, Table) or survey.settings.fixed else [False, True]
-    return [HybridTrain(survey, layer, survey.settings.alpha, lopsided) for lopsided in shapes]
+def _offers(calibrated: CalibratedModel, layer: Layer) -> list[Candidates]:
+    if calibrated.settings.screens:  # dense columns would break up the structure that is looked for
+        return [HybridTrain(calibrated, layer, 0, lopsided=False)]
+    shapes = [False] if isinstance(layer, Table) or calibrated.settings.fixed else [False, True]
+    return [HybridTrain(calibrated, layer, calibrated.settings.alpha, lopsided) for lopsided in shapes]
 
 
-def proposals(survey: Survey) -> list[Proposal]:
-    return [partial(_offers, survey, site) for site in survey.sites if _takes(survey, site)]
+def proposals(calibrated: CalibratedModel) -> list[Proposal]:
+    return [partial(_offers, calibrated, site) for site in calibrated.sites if _takes(calibrated, site)]
 
 
-def hypoformer(survey: Survey) -> Iterator[Proposal]:
+def hypoformer(calibrated: CalibratedModel) -> Iterator[Proposal]:
     """In a model with attention, tensor-trains for its projections and tables, and low rank for other matrices."""
-    blocks = list(find_attention(survey.graph, survey.trace, survey.layers))
+    blocks = list(find_attention(calibrated.graph, calibrated.trace, calibrated.layers))
     paths = (path for x in blocks for path in (x.query, x.key, x.value, x.output))
     attending = {path.layer for path in paths if isinstance(path, Path)}
-    for site in (site for site in survey.sites if _takes(survey, site)):
+    for site in (site for site in calibrated.sites if _takes(calibrated, site)):
         if not attending or site in attending or isinstance(site, Table):
-            yield partial(_offers, survey, site)
-        elif not survey.settings.fixed:
-            yield partial(low_rank.layer_offers, survey, site)
+            yield partial(_offers, calibrated, site)
+        elif not calibrated.settings.fixed:
+            yield partial(low_rank.layer_offers, calibrated, site)

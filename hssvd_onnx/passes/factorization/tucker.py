@@ -7,18 +7,18 @@ from functools import partial
 import numpy as np
 from scipy import linalg
 
-from hssvd_onnx.analysis.channel_groups import Hidden, find_hidden
+from hssvd_onnx.analysis.channel_groups import ChannelGroup, find_channel_groups
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.linalg.forms import Forms, input_metric
 from hssvd_onnx.linalg.spectra import principal, tail_errors
 from hssvd_onnx.linalg.vbmf import joined, vbmf_rank
-from hssvd_onnx.passes.candidates import Curve, Proposal
+from hssvd_onnx.passes.candidates import Candidates, Proposal
 from hssvd_onnx.passes.factorization import low_rank
-from hssvd_onnx.passes.pruning.channels import HiddenWidth
+from hssvd_onnx.passes.pruning.channels import GroupWidth
 from hssvd_onnx.passes.refit import Refit
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 
 _ITERATED = replace(low_rank.TUCKER, split=partial(Forms.tucker, steps=4))
 """Without data nothing is refitted, so the bases are refined against each other."""
@@ -29,68 +29,71 @@ def _boundary(writers: Sequence[Layer], readers: Sequence[Layer]) -> Array:
     return joined([*(x.weight for x in writers), *(x.weight.reshape(-1, x.inputs).T for x in readers)])
 
 
-def _rank(survey: Survey, boundary: Array) -> int:
+def _rank(calibrated: CalibratedModel, boundary: Array) -> int:
     """Trained weights have no clean noise floor, so VBMF can find next to nothing. It gets the target's least step."""
-    step = survey.target.rank_step(len(boundary))
+    step = calibrated.target.rank_step(len(boundary))
     return min(-(-max(vbmf_rank(boundary), 1) // step) * step, len(boundary))
 
 
-def _neighbours(survey: Survey) -> Iterator[tuple[Layer, Layer]]:
+def _neighbours(calibrated: CalibratedModel) -> Iterator[tuple[Layer, Layer]]:
     """Each layer, after the nearest one before it that writes as many channels as it reads."""
-    plain = {layer.output: layer for layer in (*survey.layers, *survey.frozen) if layer.groups == 1}
+    plain = {layer.output: layer for layer in (*calibrated.layers, *calibrated.frozen) if layer.groups == 1}
     for reader in plain.values():
         names = [reader.input]
         for name in names:
             if (writer := plain.get(name)) and writer.outputs == reader.inputs:
                 yield writer, reader
                 break
-            if not writer and (node := survey.graph.producers.get(name)):
-                names += [read for read in node.reads if read in survey.trace.live and read not in names]
+            if not writer and (node := calibrated.graph.producers.get(name)):
+                names += [read for read in node.reads if read in calibrated.trace.live and read not in names]
 
 
-def proposals(survey: Survey) -> list[Proposal]:
-    pairs = list(_neighbours(survey)) if survey.settings.fixed else []
+def proposals(calibrated: CalibratedModel) -> list[Proposal]:
+    pairs = list(_neighbours(calibrated)) if calibrated.settings.fixed else []
 
-    def propose(layer: Layer) -> list[Curve]:
-        form = low_rank.MATRIX if layer.window.taps == 1 else low_rank.TUCKER if survey.samples else _ITERATED
+    def propose(layer: Layer) -> list[Candidates]:
+        form = low_rank.MATRIX if layer.geometry.taps == 1 else low_rank.TUCKER if calibrated.samples else _ITERATED
         ranks = None
-        if survey.settings.fixed:
+        if calibrated.settings.fixed:
             before = _boundary([writer for writer, reader in pairs if reader is layer], [layer])
             after = _boundary([layer], [reader for writer, reader in pairs if writer is layer][:1])
-            ranks = [np.array([_rank(survey, boundary)]) for boundary in (before, after)]
-        return [low_rank.LowRank(survey, [layer], form, low_rank.by_groups(survey, layer), ranks)]
+            ranks = [np.array([_rank(calibrated, boundary)]) for boundary in (before, after)]
+        return [low_rank.LowRank(calibrated, [layer], form, low_rank.by_groups(calibrated, layer), ranks)]
 
-    layers = low_rank.candidates(survey)
-    kernels = [layer for layer in layers if layer.window.taps > 1 and layer.groups == 1]
-    return [partial(propose, layer) for layer in (kernels if survey.settings.fixed else layers)]
+    layers = low_rank.candidates(calibrated)
+    kernels = [layer for layer in layers if layer.geometry.taps > 1 and layer.groups == 1]
+    return [partial(propose, layer) for layer in (kernels if calibrated.settings.fixed else layers)]
 
 
-class PrincipalChannels(HiddenWidth):
+class PrincipalChannels(GroupWidth):
     """Both layers move to the principal components of their boundary, which the activation between them doesn't
     commute with. So they take the basis of that subspace which is nearest to a subset of the channels."""
 
     form = "tucker-pca"
 
-    def __init__(self, survey: Survey, hidden: Hidden) -> None:
-        super().__init__(survey, hidden)
-        boundary, weighting = _boundary(hidden.writers, hidden.readers), survey.weighting(hidden.readers[0])
-        metric = sum(input_metric(layer.weight, survey.weighting(layer)) for layer in hidden.readers)
-        grams = [weighting.channels, metric] if survey.samples else [boundary @ boundary.T]
+    def __init__(self, calibrated: CalibratedModel, group: ChannelGroup) -> None:
+        super().__init__(calibrated, group)
+        boundary, weighting = _boundary(group.writers, group.readers), calibrated.weighting(group.readers[0])
+        metric = sum(input_metric(layer.weight, calibrated.weighting(layer)) for layer in group.readers)
+        grams = [weighting.channels, metric] if calibrated.samples else [boundary @ boundary.T]
         gram = np.array([x / max(np.trace(x), 1e-30) for x in grams], np.float32).mean(0)
-        self._basis = principal(gram, np.eye(hidden.width, dtype=np.float32))
-        if survey.settings.fixed:
-            self.ranks = np.unique([_rank(survey, boundary), hidden.width])[:, None]
+        self._basis = principal(gram, np.eye(group.width, dtype=np.float32))
+        if calibrated.settings.fixed:
+            self.ranks = np.unique([_rank(calibrated, boundary), group.width])[:, None]
         self.energy = float(np.sum(metric * weighting.channels) / 2)
         self.drift = 2 * self.energy * tail_errors(self._basis.energies)[self.ranks[:, 0]]
 
-    def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
+    def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
         components = self._basis.encode[: self.ranks[option, 0]]
         kept = np.sort(linalg.qr(components, mode="r", pivoting=True)[1][: len(components)])
-        self.narrow(draft, kept, linalg.polar(components[:, kept].T)[0] @ components)
+        self.narrow(state, kept, linalg.polar(components[:, kept].T)[0] @ components)
 
 
-def pca_proposals(survey: Survey) -> list[Proposal]:
-    def propose(hidden: Hidden) -> list[Curve]:
-        return [PrincipalChannels(survey, hidden)]
+def pca_proposals(calibrated: CalibratedModel) -> list[Proposal]:
+    def propose(group: ChannelGroup) -> list[Candidates]:
+        return [PrincipalChannels(calibrated, group)]
 
-    return [partial(propose, x) for x in find_hidden(survey.graph, survey.trace, survey.layers, survey.frozen)]
+    return [
+        partial(propose, x)
+        for x in find_channel_groups(calibrated.graph, calibrated.trace, calibrated.layers, calibrated.frozen)
+    ]

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from hssvd_onnx.analysis.geometry import Window
+from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.analysis.layers import Factor, Layer
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.calibration.settings import Settings
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.linalg.balance import balanced
@@ -30,8 +30,8 @@ _STRUCTURED = 0.9
 class SecondLevel:
     """The options `R, R_A, R_B` of one weight. `R_A` is on the side of its inputs, and 0 leaves a side unfolded."""
 
-    def __init__(self, forms: Forms, split: Split, window: Window, ranks: Array, settings: Settings) -> None:
-        self._window, self._values = window, forms.weight.size
+    def __init__(self, forms: Forms, split: Split, geometry: ConvGeometry, ranks: Array, settings: Settings) -> None:
+        self._geometry, self._values = geometry, forms.weight.size
         weight, sample = forms.weight, self._folds(balanced(split.chain(8)))
         levels = self.levels = [_levels(folds, settings, side) for side, folds in enumerate(sample)]
         grid = np.stack([x.ravel() for x in np.meshgrid(*levels, ranks, indexing="ij")], 1)
@@ -53,14 +53,14 @@ class SecondLevel:
         return within[np.argsort(np.sum(self.stored, 0)[within], kind="stable")[:1]]
 
     def _folds(self, chain: Chain) -> tuple[Folds, Folds]:
-        first, taps = self._window.to_onnx(chain[0]), self._window.taps
+        first, taps = self._geometry.to_onnx(chain[0]), self._geometry.taps
         return (
             Folds(first.reshape(len(first), -1), fold_shape(first.shape[1], taps)),
             Folds(chain[1].T, fold_shape(len(chain[1]))),
         )
 
     def _unfolded(self, rows: Array) -> Array:
-        return self._window.from_onnx(rows.reshape(len(rows), -1, *self._window.kernel))
+        return self._geometry.from_onnx(rows.reshape(len(rows), -1, *self._geometry.kernel))
 
     def rounded(self, chain: Chain, levels: Sequence[int] | Array) -> Chain:
         """What is left of a chain once it is folded."""
@@ -97,27 +97,27 @@ def _levels(folds: Folds, settings: Settings, side: int) -> Array:
     return spread if kept > _STRUCTURED * np.square(folds.rows).sum() else spread[:1]
 
 
-def first_ranks(survey: Survey, full: int, default: int | None = None) -> Array:
-    settings = survey.settings
+def first_ranks(calibrated: CalibratedModel, full: int, default: int | None = None) -> Array:
+    settings = calibrated.settings
     if settings.mse is not None:
         return np.arange(1, full + 1)
     if settings.fixed:
         return np.array([min(settings.rank or default or full, full)])
     # Where only size counts, a rank need not fill the target's vectors.
     between = np.geomspace(1, full, 64).round().astype(int)[: 64 * (settings.budget == "size")]
-    return np.union1d(survey.steps(full + 1), between)
+    return np.union1d(calibrated.steps(full + 1), between)
 
 
 class TwoLevel(LowRank):
     rigid = True
 
     def __init__(
-        self, survey: Survey, layers: Sequence[Layer], forms: Forms, name: str, rank: int | None = None
+        self, calibrated: CalibratedModel, layers: Sequence[Layer], forms: Forms, name: str, rank: int | None = None
     ) -> None:
-        super().__init__(survey, layers, pair_form(layers[0].window), [forms])
-        split, settings = self._splits[0], survey.settings
-        ranks = first_ranks(survey, min(forms.weight.shape), rank)
-        self._level = SecondLevel(forms, split, layers[0].window, ranks, settings)
+        super().__init__(calibrated, layers, pair_form(layers[0].geometry), [forms])
+        split, settings = self._splits[0], calibrated.settings
+        ranks = first_ranks(calibrated, min(forms.weight.shape), rank)
+        self._level = SecondLevel(forms, split, layers[0].geometry, ranks, settings)
         options = self._level.offered(self._level.errors, settings)
         self.form, self.ranks, self.drift = name, self._level.ranks[options], self._level.errors[options]
         self._stored = [stored[options] for stored in self._level.stored]

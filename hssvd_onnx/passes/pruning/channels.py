@@ -5,61 +5,62 @@ from functools import partial
 
 import numpy as np
 
-from hssvd_onnx.analysis.channel_groups import Hidden, find_hidden
+from hssvd_onnx.analysis.channel_groups import ChannelGroup, find_channel_groups
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.linalg.forms import input_metric
 from hssvd_onnx.linalg.selection import eliminate
 from hssvd_onnx.linalg.spectra import root
-from hssvd_onnx.passes.candidates import Narrowing, Proposal
+from hssvd_onnx.passes.candidates import Proposal, WidthCandidates
 from hssvd_onnx.passes.refit import Refit
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
 
 
-class HiddenWidth(Narrowing):
-    def __init__(self, survey: Survey, hidden: Hidden) -> None:
-        self._survey, self._hidden = survey, hidden
-        self.layers = tuple(layer for layer in survey.layers if layer in (*hidden.writers, *hidden.readers))
-        self.writers = {layer.name: 1 for layer in hidden.writers}
-        self.readers = {layer.name: 1 for layer in hidden.readers}
-        self.ranks = np.append(survey.steps(hidden.width), hidden.width)[:, None]
+class GroupWidth(WidthCandidates):
+    def __init__(self, calibrated: CalibratedModel, group: ChannelGroup) -> None:
+        self._calibrated, self._group = calibrated, group
+        self.layers = tuple(layer for layer in calibrated.layers if layer in (*group.writers, *group.readers))
+        self.writers = {layer.name: 1 for layer in group.writers}
+        self.readers = {layer.name: 1 for layer in group.readers}
+        self.ranks = np.append(calibrated.steps(group.width), group.width)[:, None]
 
     def ops(self, widths: Array) -> list[Op]:
-        ops = [self._survey.ops[node] for node in self._hidden.between]
+        ops = [self._calibrated.ops[node] for node in self._group.between]
         return [replace(op, inputs=widths, outputs=widths, groups=widths if op.kind == "conv" else 1) for op in ops]
 
-    def narrow(self, draft: Draft, kept: Array, encode: Array) -> None:
+    def narrow(self, state: RewriteState, kept: Array, encode: Array) -> None:
         """The layers take `encode`, and the nodes between them keep the channels `kept`."""
-        self._hidden.keep(draft.graph, kept)
+        self._group.keep(state.graph, kept)
         for name in self.writers:
-            draft.narrow_outputs(name, encode)
-        for layer in self._hidden.readers:
-            draft.narrow_inputs(layer.name, encode, self._survey.weighting(layer))
+            state.narrow_outputs(name, encode)
+        for layer in self._group.readers:
+            state.narrow_inputs(layer.name, encode, self._calibrated.weighting(layer))
 
 
-class HiddenChannels(HiddenWidth):
+class PrunedChannels(GroupWidth):
     form = "narrowed"
 
-    def __init__(self, survey: Survey, hidden: Hidden) -> None:
-        super().__init__(survey, hidden)
+    def __init__(self, calibrated: CalibratedModel, group: ChannelGroup) -> None:
+        super().__init__(calibrated, group)
         # Any matrix whose Gram is the metric on the hidden channels will do, so take the shorter of two.
         readers = [
-            root(w.metric) @ layer.weight if layer.window.taps == 1 else root(input_metric(layer.weight, w))
-            for layer, w in zip(hidden.readers, map(survey.weighting, hidden.readers), strict=True)
+            root(w.metric) @ layer.weight if layer.geometry.taps == 1 else root(input_metric(layer.weight, w))
+            for layer, w in zip(group.readers, map(calibrated.weighting, group.readers), strict=True)
         ]
-        self._order, errors = eliminate(survey.weighting(hidden.readers[0]).channels, np.concatenate(readers))
+        self._order, errors = eliminate(calibrated.weighting(group.readers[0]).channels, np.concatenate(readers))
         self.drift = errors[self.ranks[:, 0]]
 
-    def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
+    def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
         kept = np.sort(self._order[: self.ranks[option, 0]])
-        self.narrow(draft, kept, kept)
+        self.narrow(state, kept, kept)
 
 
-def proposals(survey: Survey) -> list[Proposal]:
-    def propose(hidden: Hidden) -> list[Narrowing]:
-        return [HiddenChannels(survey, hidden)]
+def proposals(calibrated: CalibratedModel) -> list[Proposal]:
+    def propose(group: ChannelGroup) -> list[WidthCandidates]:
+        return [PrunedChannels(calibrated, group)]
 
     return [
-        partial(propose, hidden) for hidden in find_hidden(survey.graph, survey.trace, survey.layers, survey.frozen)
+        partial(propose, group)
+        for group in find_channel_groups(calibrated.graph, calibrated.trace, calibrated.layers, calibrated.frozen)
     ]

@@ -9,16 +9,16 @@ from scipy.linalg import block_diag
 
 from hssvd_onnx.analysis.attention import Attention, Path, find_attention
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.model import Survey
+from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.trace import Trace
 from hssvd_onnx.linalg.forms import input_metric
 from hssvd_onnx.linalg.moments import damped
 from hssvd_onnx.linalg.spectra import Basis, principal, tail_errors
-from hssvd_onnx.passes.candidates import Narrowing, Proposal
+from hssvd_onnx.passes.candidates import Proposal, WidthCandidates
 from hssvd_onnx.passes.refit import Refit
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
 
 
@@ -80,13 +80,13 @@ def _pair(graph: Graph, many: Path, few: Path, product: Node, left: Array, right
     return Pair(many, few, product, size, meetings[:, 1])
 
 
-class HeadSize(Narrowing):
-    def __init__(self, survey: Survey, pair: Pair, signal: Array, metric: Array) -> None:
+class HeadSize(WidthCandidates):
+    def __init__(self, calibrated: CalibratedModel, pair: Pair, signal: Array, metric: Array) -> None:
         """`signal` and `metric` are over the channels of the side with many heads."""
-        self._survey, self._pair = survey, pair
-        self.layers = tuple(layer for layer in survey.layers if layer in (pair.many.layer, pair.few.layer))
+        self._calibrated, self._pair = calibrated, pair
+        self.layers = tuple(layer for layer in calibrated.layers if layer in (pair.many.layer, pair.few.layer))
         self._bases = [self._basis(signal, metric, pair.partners == head) for head in range(pair.partners.max() + 1)]
-        widths = np.append(np.arange(step := survey.target.head_step, pair.size, step), pair.size)
+        widths = np.append(np.arange(step := calibrated.target.head_step, pair.size, step), pair.size)
         self.ranks, self.drift = widths[:, None], tail_errors(np.sum([b.energies for b in self._bases], 0))[widths]
 
     def _basis(self, signal: Array, metric: Array, members: Array) -> Basis:
@@ -105,62 +105,65 @@ class HeadSize(Narrowing):
     def _encoder(self, heads: Sequence[int] | Array, width: int) -> Array:
         return np.asarray(block_diag(*(self._bases[head].encode[:width] for head in heads)))
 
-    def _shrink(self, draft: Draft, option: int) -> int:
+    def _shrink(self, state: RewriteState, option: int) -> int:
         width = int(self.ranks[option, 0])
-        self._pair.resize(draft.graph, self._survey.trace, width, [self._pair.many, self._pair.few])
+        self._pair.resize(state.graph, self._calibrated.trace, width, [self._pair.many, self._pair.few])
         return width
 
 
 class QueryKeySize(HeadSize):
     form = "query-key size"
 
-    def __init__(self, survey: Survey, pair: Pair) -> None:
+    def __init__(self, calibrated: CalibratedModel, pair: Pair) -> None:
         query, key = pair.many.layer, pair.few.layer
-        asked, offered = survey.weighting(query), survey.weighting(key)
+        asked, offered = calibrated.weighting(query), calibrated.weighting(key)
         mean = query.respond(asked.mean)
         metric = asked.metric
-        if survey.statistics.no_gradients:  # the gradient at a query is a weighted spread of the keys
+        if calibrated.statistics.no_gradients:  # the gradient at a query is a weighted spread of the keys
             channels = (pair.partners[:, None] * pair.size + np.arange(pair.size)).ravel()
             metric = key.weight[channels] @ offered.strip @ key.weight[channels].T
-        super().__init__(survey, pair, query.weight @ asked.strip @ query.weight.T + np.outer(mean, mean), metric)
+        super().__init__(calibrated, pair, query.weight @ asked.strip @ query.weight.T + np.outer(mean, mean), metric)
         self.writers, self.readers = {query.name: len(pair.partners), key.name: len(self._bases)}, {}
 
     def ops(self, widths: Array) -> list[Op]:
-        op = self._survey.ops[self._pair.product]
+        op = self._calibrated.ops[self._pair.product]
         return [replace(op, inputs=widths * op.groups)]
 
-    def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
-        pair, width = self._pair, self._shrink(draft, option)
-        draft.narrow_outputs(pair.many.layer.name, self._encoder(pair.partners, width))
-        draft.narrow_outputs(pair.few.layer.name, block_diag(*(basis.decode[:, :width].T for basis in self._bases)))
+    def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
+        pair, width = self._pair, self._shrink(state, option)
+        state.narrow_outputs(pair.many.layer.name, self._encoder(pair.partners, width))
+        state.narrow_outputs(pair.few.layer.name, block_diag(*(basis.decode[:, :width].T for basis in self._bases)))
 
 
 class ValueSize(HeadSize):
     form = "value size"
 
-    def __init__(self, survey: Survey, pair: Pair) -> None:
-        weighting = survey.weighting(pair.many.layer)
-        super().__init__(survey, pair, weighting.strip, input_metric(pair.many.layer.weight, weighting))
+    def __init__(self, calibrated: CalibratedModel, pair: Pair) -> None:
+        weighting = calibrated.weighting(pair.many.layer)
+        super().__init__(calibrated, pair, weighting.strip, input_metric(pair.many.layer.weight, weighting))
         self.writers, self.readers = {pair.few.layer.name: len(self._bases)}, {pair.many.layer.name: len(pair.partners)}
 
     def ops(self, widths: Array) -> list[Op]:
-        op = self._survey.ops[self._pair.product]
+        op = self._calibrated.ops[self._pair.product]
         return [replace(op, outputs=widths * op.groups)]
 
-    def build(self, draft: Draft, option: int, refit: Refit | None) -> None:
-        pair, width = self._pair, self._shrink(draft, option)
-        draft.narrow_outputs(pair.few.layer.name, self._encoder(range(len(self._bases)), width))
-        draft.narrow_inputs(
-            pair.many.layer.name, self._encoder(pair.partners, width), self._survey.weighting(pair.many.layer)
+    def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
+        pair, width = self._pair, self._shrink(state, option)
+        state.narrow_outputs(pair.few.layer.name, self._encoder(range(len(self._bases)), width))
+        state.narrow_inputs(
+            pair.many.layer.name, self._encoder(pair.partners, width), self._calibrated.weighting(pair.many.layer)
         )
 
 
-def proposals(survey: Survey) -> list[Proposal]:
-    def propose(attention: Attention) -> list[Narrowing]:
-        scores, context = query_key(survey.graph, attention), value_output(survey.graph, attention)
+def proposals(calibrated: CalibratedModel) -> list[Proposal]:
+    def propose(attention: Attention) -> list[WidthCandidates]:
+        scores, context = query_key(calibrated.graph, attention), value_output(calibrated.graph, attention)
         return [
-            *([QueryKeySize(survey, scores)] if isinstance(scores, Pair) else []),
-            *([ValueSize(survey, context)] if isinstance(context, Pair) else []),
+            *([QueryKeySize(calibrated, scores)] if isinstance(scores, Pair) else []),
+            *([ValueSize(calibrated, context)] if isinstance(context, Pair) else []),
         ]
 
-    return [partial(propose, attention) for attention in find_attention(survey.graph, survey.trace, survey.layers)]
+    return [
+        partial(propose, attention)
+        for attention in find_attention(calibrated.graph, calibrated.trace, calibrated.layers)
+    ]

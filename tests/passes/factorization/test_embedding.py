@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from graphs import assert_same, built, decaying, model, proposed, run, survey
+from graphs import assert_same, built, calibrated, decaying, model, proposed, run
 
 from hssvd_onnx import optimize
 from hssvd_onnx.passes.factorization import embedding
@@ -16,7 +16,7 @@ def tokens(count, vocabulary):
 
 def test_a_tied_table_is_exact_at_full_rank():
     original = model(TIED, table=(400, 24))
-    found = survey(original, tokens(20, 400))
+    found = calibrated(original, tokens(20, 400))
     (offer,) = proposed(embedding, found)
     assert_same(original, built(found, offer, 24), tokens(1, 400)[0])
 
@@ -35,7 +35,7 @@ def test_rows_that_calibration_never_saw_are_fitted_too(rank):
     table[:100, 8:] *= 0.5  # the rows that calibration sees lie near a subspace of their own
     table /= np.linalg.norm(table, axis=1, keepdims=True)
     original = model("(int64[N, T] ids) => (float[N, T, 32] y) { y = Gather(table, ids) }", table=table)
-    found = survey(original, tokens(60, 100))
+    found = calibrated(original, tokens(60, 100))
     (offer,) = proposed(embedding, found)
     errors = np.linalg.norm(run(built(found, offer, rank), {"ids": np.arange(1000)[None]})[0][0] - table, axis=1)
     assert errors[100:].mean() < 2 * errors[:100].mean()

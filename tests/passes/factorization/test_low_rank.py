@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-from graphs import assert_same, built, feeds, model, ops, proposed, run, survey
+from graphs import assert_same, built, calibrated, feeds, model, ops, proposed, run
 
 from hssvd_onnx import inspect
 from hssvd_onnx.analysis.layers import find_layers
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.passes.factorization import low_rank
 from hssvd_onnx.passes.refit import Refit
-from hssvd_onnx.passes.state import Draft
+from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets import Rk3588
 
 
@@ -32,7 +32,7 @@ def full_ranks(offer):
 @pytest.mark.parametrize("seed", range(30))
 def test_every_form_of_a_convolution_is_exact_at_full_rank(seed):
     original, samples = random_convolution(seed)
-    found = survey(original, samples)
+    found = calibrated(original, samples)
     offers = proposed(low_rank, found)
     assert offers
     for offer in offers:
@@ -47,8 +47,8 @@ def test_patches_are_what_the_convolution_multiplies(seed):
     (layer,), _ = find_layers(load_graph(original))
     (y,) = run(original, feed)
     at = np.arange(layer.positions(y.shape))
-    patches = layer.patches(feed["x"], at).reshape(len(at), layer.window.taps, layer.groups, -1)
-    weights = layer.weight.reshape(layer.groups, layer.outputs // layer.groups, layer.window.taps, -1)
+    patches = layer.patches(feed["x"], at).reshape(len(at), layer.geometry.taps, layer.groups, -1)
+    weights = layer.weight.reshape(layer.groups, layer.outputs // layer.groups, layer.geometry.taps, -1)
     rows = np.einsum("ntgc,gotc->ngo", patches, weights).reshape(len(at), -1) + (layer.bias if seed % 2 else 0)
     np.testing.assert_allclose(rows, layer.rows(y, at), atol=1e-4)
 
@@ -56,16 +56,16 @@ def test_patches_are_what_the_convolution_multiplies(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_refit_for_int8_is_exact_at_full_rank_and_predicts_its_macs(seed):
     original, samples = random_convolution(seed)
-    found = survey(original, samples, Rk3588("i8"))
-    for form in low_rank.forms_of(found.layers[0].window):
+    found = calibrated(original, samples, Rk3588("i8"))
+    for form in low_rank.forms_of(found.layers[0].geometry):
         layer = found.layers[0]
         groups = list(map(low_rank.Forms, np.split(layer.weight, layer.groups), found.statistics.layers["y"].groups))
         offer = low_rank.LowRank(found, [layer], form, groups)
         offer.ranks = np.array([full_ranks(offer)])
-        draft = Draft.of(found.graph, found.sites)
-        offer.build(draft, 0, Refit(found, draft, 0))
-        assert_same(original, draft.graph.to_model(), samples[0], 1e-4)
-        counted = inspect(draft.graph.to_model(), input_shapes={"x": samples[0]["x"].shape}).totals.macs
+        state = RewriteState.of(found.graph, found.sites)
+        offer.build(state, 0, Refit(found, state, 0))
+        assert_same(original, state.graph.to_model(), samples[0], 1e-4)
+        counted = inspect(state.graph.to_model(), input_shapes={"x": samples[0]["x"].shape}).totals.macs
         assert sum(op.macs for op in offer.ops({"y": (layer.inputs, layer.outputs)})) == counted
 
 
@@ -95,7 +95,7 @@ PRODUCTS = {
 def test_products_are_exact_at_full_rank(case):
     body, constants = PRODUCTS[case]
     original, samples = model(f"(float[5, 6] x) => (float[5, 8] y) {{ {body} }}", **constants), feeds(12, x=(5, 6))
-    found = survey(original, samples)
+    found = calibrated(original, samples)
     rewritten = built(found, proposed(low_rank, found)[0], 6)
     products = [sum(op in ("Gemm", "MatMul") for op in ops(proto)) for proto in (original, rewritten)]
     assert products[1] == products[0] + 1
@@ -113,7 +113,7 @@ def test_siblings_compute_their_first_factor_once(op, shape, weight):
         v=weight(7),
     )
     samples = feeds(12, x=shape)
-    found = survey(original, samples)
+    found = calibrated(original, samples)
     (shared,) = (offer for offer in proposed(low_rank, found) if offer.form == "shared")
     rewritten = built(found, shared, 6)
     assert ops(rewritten).count(op) == 3

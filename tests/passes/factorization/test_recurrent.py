@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from graphs import assert_same, built, decaying, feeds, model, ops, proposed, run, survey
+from graphs import assert_same, built, calibrated, decaying, feeds, model, ops, proposed, run
 from onnx.reference import ReferenceEvaluator
 
 from hssvd_onnx import inspect
@@ -33,7 +33,7 @@ def random_cell(seed, steps, extra=""):
 @pytest.mark.parametrize("seed", range(18))
 def test_both_forms_are_exact_at_full_rank(seed, steps):
     original, samples = random_cell(seed, steps)
-    found = survey(original, samples)
+    found = calibrated(original, samples)
     inputs, joint = proposed(recurrent, found)
     native = built(found, inputs, 6)
     assert ops(native) == ["MatMul", *ops(original)]
@@ -65,7 +65,7 @@ def test_batch_first_cells_match_the_reference(op, gates):
 
 def test_the_joint_form_is_not_offered_where_it_would_not_run_or_not_match():
     def forms(cell, target=None):
-        return [offer.form for offer in proposed(recurrent, survey(*cell, target))]
+        return [offer.form for offer in proposed(recurrent, calibrated(*cell, target))]
 
     assert forms(random_cell(0, 4, ", clip=0.5")) == ["input weights"]
     assert "joint cell" in forms(random_cell(0, 4), Rk3588("fp"))
@@ -76,7 +76,7 @@ def test_onnxruntimes_fused_attention_takes_factorized_input_weights():
     text = "(float[N, T, 16] x) => (float[N, T, 16] y) { y = com.microsoft.Attention<num_heads=2>(x, w, b) }"
     original, samples = model(text, w=decaying(np.random.default_rng(0), 16, 48, 0.3), b=(48,)), feeds(20, x=(1, 9, 16))
     original.opset_import.add(domain="com.microsoft", version=1)
-    found = survey(original, samples)
+    found = calibrated(original, samples)
     (offer,) = proposed(recurrent, found)
     assert_same(original, built(found, offer, 16), samples[0])
     assert_same(original, built(found, offer, 8), samples[0], 1e-3)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from graphs import assert_same, built, error, feeds, model, ops, proposed, survey
+from graphs import assert_same, built, calibrated, error, feeds, model, ops, proposed
 
 from hssvd_onnx import passes
 from hssvd_onnx.passes.pruning import channels
@@ -43,7 +43,7 @@ def block(body, constants, outputs="float[?,?,?,?] y"):
 @pytest.mark.parametrize("case", BLOCKS)
 def test_copies_of_channels_are_dropped_at_no_cost(case):
     original, samples = block(*BLOCKS[case]), feeds(40, x=(2, 6, 6, 6))
-    found = survey(original, samples)
+    found = calibrated(original, samples)
     (curve,) = proposed(channels, found)
     assert_same(original, built(found, curve, 16), samples[0])
     narrow = built(found, curve, 8)
@@ -62,7 +62,7 @@ def test_copies_of_channels_are_dropped_at_no_cost(case):
 )
 def test_channels_that_mix_or_escape_are_not_narrowed(body, outputs):
     original = block(body, {"u": (6, 6), "w": (6, 5), "k": (6, 6, 1, 1)}, outputs)
-    assert not proposed(channels, survey(original, feeds(8, x=(1, 6, 6, 6))))
+    assert not proposed(channels, calibrated(original, feeds(8, x=(1, 6, 6, 6))))
 
 
 def test_dead_channels_go_without_data_and_constant_ones_stay():

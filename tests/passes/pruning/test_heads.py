@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from graphs import SAMPLES, assert_same, built, error, feeds, model, ops, proposed, survey
+from graphs import SAMPLES, assert_same, built, calibrated, error, feeds, model, ops, proposed
 
 from hssvd_onnx import inspect, optimize, passes
-from hssvd_onnx.analysis.model import look
+from hssvd_onnx.analysis.model import analyze
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.passes.exact.query_key import fold_query_key
 from hssvd_onnx.passes.pruning import heads
@@ -70,7 +70,7 @@ def test_heads_shrink_to_their_rank_and_keep_their_scale(style):
     unfused = passes.unfuse_projections(original)
     assert ops(unfused).count("MatMul") == 6
     assert_same(original, unfused, other)
-    found = survey(unfused, feeds(60, x=(1, 12, 32)))
+    found = calibrated(unfused, feeds(60, x=(1, 12, 32)))
     curves = proposed(heads, found)
     assert [curve.form for curve in curves] == ["query-key size", "value size"]
     for curve in curves:
@@ -122,7 +122,7 @@ def test_the_keys_bias_is_dropped_only_where_the_softmax_ignores_it(masking, fol
     original = attention(body.replace("z = Div(s, three)", masking), ", float[N, 1, 1, L] gate", width=4)
     graph = load_graph(original)
     feed = feeds(1, x=(1, 64, 4))[0] | {"gate": np.ones((1, 1, 1, 64), np.float32)}
-    assert bool(fold_query_key(look(graph, feed, Cpu()))) == folds
+    assert bool(fold_query_key(analyze(graph, feed, Cpu()))) == folds
     feed["gate"][..., 32:] = 0
     assert_same(original, graph.to_model(), feed)
 
