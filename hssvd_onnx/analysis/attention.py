@@ -14,14 +14,18 @@ from hssvd_onnx.arrays import Array
 from hssvd_onnx.graph.constants import evaluate
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.operators import (
+    ARITHMETIC,
+    SELECTING,
+    VIEWS,
+)
 from hssvd_onnx.graph.resizing import hide_resize, resized
 from hssvd_onnx.graph.trace import Trace
 
-SELECTIONS = {"Split", "Slice", "Gather"}
 SHAPING = {"Reshape", "Expand"}
-_VIEWS = {"Reshape", "Squeeze", "Unsqueeze", "Identity", "Cast", "Dropout"}
-_LAYOUT = {*_VIEWS, *SELECTIONS, "Transpose", "Expand"}
-_MASKING = {*_VIEWS, "Add", "Sub", "Mul", "Div", "Where", "Max"}
+_VIEWS = (VIEWS - {"Flatten"}) | {"Cast"}
+_LAYOUT = {*_VIEWS, *SELECTING, "Transpose", "Expand"}
+_MASKING = {*_VIEWS, *ARITHMETIC, "Where", "Max"}
 _MASKED = -1e4
 """A score this low has no share of the softmax, however the others are shifted."""
 
@@ -163,7 +167,7 @@ def _follow(
 ) -> dict[str, Array]:
     channels = {start: numbers}
     for node, output in steps:
-        if node.op in ("Transpose", "Expand", *SELECTIONS):
+        if node.op in ("Transpose", "Expand", *SELECTING):
             operands = {name: trace.values[name] for name in node.reads[1:]} | {node.inputs[0]: numbers}
             numbers = evaluate(node, operands, graph.opset)[node.outputs.index(output)]
         channels[output] = numbers = numbers.reshape(trace.shapes[output])
@@ -189,7 +193,7 @@ def _path_to(graph: Graph, trace: Trace, context: Node, reading: dict[Node, Laye
         readers = [node for node in graph.readers(name) if node.op != "Shape"]
         if len(readers) == 1 and readers[0] in reading:
             break
-        if len(readers) != 1 or readers[0].op in SELECTIONS or not carried(readers[0], trace):
+        if len(readers) != 1 or readers[0].op in SELECTING or not carried(readers[0], trace):
             return "its heads don't go straight to a projection"
         name = readers[0].output
         steps.append((readers[0], name))

@@ -9,15 +9,13 @@ from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.operators import (
+    ELEMENTWISE,
+    POOLING,
+)
 from hssvd_onnx.graph.resizing import hide_resize
 from hssvd_onnx.graph.trace import Trace
 
-ELEMENTWISE = {
-    *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf"),
-    *("Gelu", "Mish", "Softplus", "Softsign", "Clip", "Abs", "Neg", "Exp", "Sqrt", "Reciprocal", "Identity", "Cast"),
-    *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "com.microsoft.Gelu", "com.microsoft.FastGelu"),
-}
-_PLANAR = {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
 _PER_CHANNEL = {"BatchNormalization", "InstanceNormalization"}
 
 
@@ -108,4 +106,4 @@ def _is_channelwise(graph: Graph, trace: Trace, node: Node, axis: int, width: in
     if node.op == "Conv" and not node.attributes.get("group") == width == trace.shapes[node.inputs[0]][1]:
         return False
     constant = len(fixed) == len(node.reads) - 1 and all(map(graph.is_constant, fixed))
-    return second and constant and node.op in ("Conv", *_PER_CHANNEL, *_PLANAR)
+    return second and constant and node.op in ("Conv", *_PER_CHANNEL, *POOLING)

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.operators import (
+    SHAPE_ONLY,
+)
 from hssvd_onnx.graph.trace import Trace
 
 _SIZING = {
@@ -26,4 +29,4 @@ def deciding_shapes(graph: Graph, trace: Trace, later: Sequence[Node]) -> set[No
 
 
 def _by_value(graph: Graph, names: Iterable[str]) -> list[Node]:
-    return graph.upstream(names, {node.output for node in graph.producers.values() if node.op in ("Shape", "Size")})
+    return graph.upstream(names, {node.output for node in graph.producers.values() if node.op in SHAPE_ONLY})

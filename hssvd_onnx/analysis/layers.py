@@ -13,7 +13,11 @@ from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.arrays import Array, Shape
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node, nested
-from hssvd_onnx.graph.operators import PRODUCTS, holds_layers
+from hssvd_onnx.graph.operators import (
+    PRODUCTS,
+    RECURRENT,
+    holds_layers,
+)
 from hssvd_onnx.linalg.moments import WIDEST
 
 _QUANTIZED = "it is quantized"
@@ -206,7 +210,7 @@ def find_layers(graph: Graph) -> tuple[list[Layer], list[Refusal]]:
             Refusal(inner.name or inner.output[0], inner.op_type, f"it is inside the {node.op} {name}")
             for body in nested(node.proto)
             for inner in body.node
-            if inner.op_type in (*PRODUCTS, "LSTM", "GRU")
+            if inner.op_type in PRODUCTS | RECURRENT
         ]
     return layers, refusals
 

@@ -12,13 +12,14 @@ from hssvd_onnx.analysis.sites import FUSED_ATTENTION
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node, nested
+from hssvd_onnx.graph.operators import (
+    MOVING,
+    PRODUCTS,
+    RECURRENT,
+)
 from hssvd_onnx.graph.trace import Trace
 from hssvd_onnx.targets.base import Kind, Op, Target
 
-_LAYOUT = {
-    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast", "Transpose", "Concat", "Split"),
-    *("Slice", "Gather", "Pad", "Expand", "Tile", "SpaceToDepth", "DepthToSpace"),
-}
 _PAST_KEYS = {"Attention": 4, "com.microsoft.MultiHeadAttention": 6, "com.microsoft.GroupQueryAttention": 3}
 """The operators that take queries, keys and values, each with the place of its cached keys among its inputs."""
 
@@ -69,10 +70,10 @@ def _product(node: Node, trace: Trace, activation: str) -> Op | None:
         (batch, tokens, _), (inputs, outputs) = (trace.shapes[name] for name in node.inputs[:2])
         rows, values = batch * tokens, trace.shapes[node.output][-1]
         return Op("linear", inputs, outputs, rows, rows, attention_macs=rows * tokens * (outputs + values) // 2)
-    if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather"):
+    if node.op not in (*PRODUCTS, *RECURRENT, "RNN", "Gather"):
         return None
     x, weight = (trace.shapes[name] for name in node.inputs[:2])
-    if node.op in ("LSTM", "GRU", "RNN"):
+    if node.op in (*RECURRENT, "RNN"):
         steps = x[0] * x[1]
         inputs = x[2] + trace.shapes[node.inputs[2]][2]
         return Op("recurrent", inputs, weight[1], steps, steps, op_type=node.op, repeats=weight[0], copies=weight[0])
@@ -131,7 +132,7 @@ def _other(node: Node, trace: Trace, output: str, fused: bool) -> Op:
 
     read = max((trace.shapes.get(name, ()) for name in node.reads if name in trace.live), key=math.prod)
     (inputs, input_positions), (outputs, positions) = split(read), split(trace.shapes[output])
-    kind: Kind = "layout" if node.op in _LAYOUT else "elementwise"
+    kind: Kind = "layout" if node.op in MOVING else "elementwise"
     kernel = tuple(node.attributes.get("kernel_shape", ()))
     return Op(kind, inputs, outputs, positions, input_positions, kernel, op_type=node.op, fused=fused)
 

@@ -6,21 +6,25 @@ from collections.abc import Mapping
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.operators import (
+    LINEAR,
+    MOVING,
+    NORMALISING,
+    POOLING,
+    RECURRENT,
+    RESHAPING,
+    SHAPE_ONLY,
+)
 
-LINEAR = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
-SQUASHING = {"Sigmoid", "HardSigmoid", "Softmax"}
-DECIDING = {"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Sign"}
-_NORMALISING = {"LayerNormalization", "RMSNormalization", "LpNormalization", "com.microsoft.SkipLayerNormalization"}
-_RESHAPING = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
-_PASSING = {
-    *_RESHAPING,
-    *("Identity", "Cast", "Dropout", "Transpose", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Expand"),
-    *("Tile", "Pad", "Resize", "Upsample", "DepthToSpace", "Clip", "Neg", "BatchNormalization", "Div"),
-    *("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax", "ReduceSum"),
-}
+_PASSING = (
+    (MOVING - {"Concat", "SpaceToDepth"})
+    | POOLING
+    | {"GatherElements", "GatherND", "Resize", "Upsample", "Clip", "Neg", "BatchNormalization", "Div"}
+    | {"ReduceMean", "ReduceMax", "ReduceSum"}
+)
 """Operators that move, pool or scale their first input."""
 _JOINING = {"Concat", "Add", "Sub", "Mul", "Sum", "Mean", "Where"}
-_UNRELATED = {"Shape", "Size", "Constant", "ConstantOfShape", "Range", "Equal", "Not"}
+_UNRELATED = SHAPE_ONLY | {"Constant", "ConstantOfShape", "Range", "Equal", "Not"}
 
 
 def sources(graph: Graph, name: str) -> list[Node]:
@@ -43,7 +47,7 @@ def sources(graph: Graph, name: str) -> list[Node]:
 def normalises(graph: Graph, node: Node) -> bool:
     """Whether a node divides a tensor by a measure of its own length."""
     if node.op != "Div":
-        return node.op in _NORMALISING
+        return node.op in NORMALISING
     makers = graph.upstream(node.inputs[1:], node.inputs[:1])
     return any(node.inputs[0] in maker.reads and maker.op in ("Pow", "Mul", "ReduceL2", "Abs") for maker in makers)
 
@@ -55,13 +59,13 @@ def softmax_axis(graph: Graph, node: Node) -> int:
 def channel_axis_of(graph: Graph, shapes: Mapping[str, Shape], name: str) -> int | None:
     """Where the channels of the last layer have ended up, if that can be followed and they are still there."""
     path = []
-    while (node := graph.producers.get(name)) and node.op not in (*LINEAR, *_NORMALISING, "Softmax", "Concat"):
+    while (node := graph.producers.get(name)) and node.op not in (*LINEAR, *NORMALISING, "Softmax", "Concat"):
         reads = [read for read in node.inputs if read in shapes and not graph.is_constant(read)]
         if not reads:
             return None
         path.append((node, shapes[name]))
         name = max(reads, key=lambda read: math.prod(shapes[read])) if node.op in _JOINING else reads[0]
-        if node.op in ("LSTM", "GRU"):
+        if node.op in RECURRENT:
             return None
     if node is None or not (shape := shapes[name]):
         return None
@@ -79,7 +83,7 @@ def channel_axis_of(graph: Graph, shapes: Mapping[str, Shape], name: str) -> int
 def _followed(node: Node, axis: int, before: Shape, after: Shape) -> int | None:
     if node.op == "Transpose":
         return list(node.attributes.get("perm") or range(len(before))[::-1]).index(axis)
-    if node.op in _RESHAPING:  # where anchors and their values share the channels, it is the values that count
+    if node.op in RESHAPING:  # where anchors and their values share the channels, it is the values that count
         inner = [a for a in range(len(after)) if math.prod(after[a + 1 :]) == math.prod(before[axis + 1 :])]
         return next((a for a in inner if (after[a] > 1) == (before[axis] > 1)), None)
     if len(before) == len(after):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from hssvd_onnx.analysis.outputs import DECIDING, SQUASHING, softmax_axis
+from hssvd_onnx.analysis.outputs import softmax_axis
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.drift.bounds import by_group
 from hssvd_onnx.drift.events import FIRES, Events, Margins, Scores
@@ -13,6 +13,7 @@ from hssvd_onnx.drift.output_kinds import Reading, classes, infer
 from hssvd_onnx.drift.traits import OutputTraits
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.operators import DECIDING, SQUASHING
 
 
 def thin_outputs(readings: Sequence[Reading], held_out: Iterable[Sequence[Feed]], groups: Array) -> dict[str, bool]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import entr, softmax
 
-from hssvd_onnx.analysis.outputs import LINEAR
 from hssvd_onnx.arrays import Feed, is_float
 from hssvd_onnx.data.images import Preprocessing
 from hssvd_onnx.data.views import picture_axis
@@ -17,6 +16,7 @@ from hssvd_onnx.drift.rounding import as_tensors
 from hssvd_onnx.drift.traits import OutputTraits
 from hssvd_onnx.errors import DataError
 from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.operators import LINEAR
 from hssvd_onnx.graph.runtime import Session, parallel
 
 _INSIST = "if the data is right, give --trust-data"

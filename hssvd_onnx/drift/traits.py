@@ -6,13 +6,14 @@ from functools import cached_property
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from hssvd_onnx.analysis.outputs import DECIDING, LINEAR, SQUASHING, channel_axis_of, normalises, sources
+from hssvd_onnx.analysis.outputs import channel_axis_of, normalises, sources
 from hssvd_onnx.arrays import Array, Feed, Shape
 from hssvd_onnx.data.images import channel_axis
 from hssvd_onnx.drift.classes import spread_out
 from hssvd_onnx.drift.events import are_probabilities
 from hssvd_onnx.drift.metrics import FEW_COLUMNS, MOST_COLUMNS, as_rows
 from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.operators import DECIDING, LINEAR, SQUASHING
 
 _ROWS, _VALUES = 4096, 2**22
 

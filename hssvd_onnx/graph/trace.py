@@ -11,6 +11,9 @@ from onnx import shape_inference
 from hssvd_onnx.arrays import Array, Feed, Shape, is_float
 from hssvd_onnx.errors import ModelError, UsageError
 from hssvd_onnx.graph.graph import Graph, declared_shape, element_type
+from hssvd_onnx.graph.operators import (
+    SHAPE_ONLY,
+)
 from hssvd_onnx.graph.runtime import Session, extract
 
 _SMALL = 16
@@ -35,7 +38,7 @@ def trace(graph: Graph, feed: Feed) -> Trace:
     nodes = graph.nodes
     live = set(feed)
     for node in nodes:
-        if node.op not in ("Shape", "Size") and live.intersection(node.reads):
+        if node.op not in SHAPE_ONLY and live.intersection(node.reads):
             live.update(filter(None, node.outputs))
     names = [name for node in nodes for name in node.outputs if name and (graph.readers(name) or name in graph.outputs)]
     computed = Session(graph, names, optimize=False)(feed) if names else {}

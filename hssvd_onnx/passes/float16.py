@@ -5,11 +5,17 @@ from onnx import TensorProto
 
 from hssvd_onnx.analysis.discontinuities import before_rounding
 from hssvd_onnx.analysis.model import Selection
-from hssvd_onnx.analysis.outputs import LINEAR, SQUASHING, normalises
+from hssvd_onnx.analysis.outputs import normalises
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.drift.rounding import relative_change
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.operators import (
+    LINEAR,
+    RESHAPING,
+    SQUASHING,
+    WEIGHT_INPUTS,
+)
 from hssvd_onnx.graph.runtime import Session
 
 ROUNDING = 0.005
@@ -19,16 +25,7 @@ _MARGIN = 5
 _SHARES = 1, 0.9, 0.6
 """Of the values to try, largest weights first: a small weight adds as much error as a large one."""
 _LEAST_VALUES = 256
-_WEIGHTS = {
-    "Conv": (1,),
-    "ConvTranspose": (1,),
-    "Gemm": (1,),
-    "MatMul": (1,),
-    "LSTM": (1, 2),
-    "GRU": (1, 2),
-    "Gather": (0,),
-}
-_AFFINE = {"Add", "Sub", "Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Concat"}
+_AFFINE = RESHAPING | {"Add", "Sub", "Identity", "Transpose", "Concat"}
 _RANGE = 2.0**-14, 65504
 """Of float16's normal numbers."""
 
@@ -65,7 +62,7 @@ def _reading_raw_inputs(graph: Graph) -> set[str]:
     """
     raw, linear, weights = {value.name for value in graph.inputs}, set[str](), set[str]()
     for node in graph.nodes:
-        if node.op in _WEIGHTS and node.op != "Gather":
+        if node.op in WEIGHT_INPUTS and node.op != "Gather":
             if node.inputs[0] in raw or node.inputs[0] in linear:
                 makers = graph.upstream(filter(graph.is_constant, node.reads))
                 weights.update(*(x.reads for x in (node, *makers)))
@@ -112,7 +109,7 @@ def _use(graph: Graph, node: Node, name: str, selection: Selection) -> int | Non
     if node.op in ("MatMul", "Reshape") and graph.is_constant(node.output):  # a factor that a weight is rebuilt from
         return 0
     places = {index for index, read in enumerate(node.inputs) if read == name}
-    if not places or not places <= set(_WEIGHTS.get(node.op, ())) or not selection.allows(node.name):
+    if not places or not places <= set(WEIGHT_INPUTS.get(node.op, ())) or not selection.allows(node.name):
         return None
     if node.op == "Gather":
         return 0 if not node.attributes.get("axis") and not graph.is_constant(node.inputs[1]) else None

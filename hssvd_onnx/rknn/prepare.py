@@ -8,10 +8,11 @@ import onnx
 from onnx import inliner, version_converter
 
 from hssvd_onnx.analysis.detection_heads import last_layers
-from hssvd_onnx.analysis.outputs import SQUASHING, sources
+from hssvd_onnx.analysis.outputs import sources
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.operators import SQUASHING
 from hssvd_onnx.graph.runtime import describe
 from hssvd_onnx.graph.trace import Trace
 from hssvd_onnx.rknn.resize import pin_nearest_resizes

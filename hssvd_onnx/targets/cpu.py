@@ -3,6 +3,9 @@
 import numpy as np
 
 from hssvd_onnx.arrays import Count
+from hssvd_onnx.graph.operators import (
+    VIEWS,
+)
 from hssvd_onnx.targets.base import Op
 
 _LANES = 16
@@ -10,7 +13,6 @@ _MACS_PER_US = 100e3
 _VALUES_PER_US = 12e3
 _WEIGHTS_PER_US = 16e3
 _NODE_US = 2.0
-_FREE = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout"}
 _FUSED = {"Relu", "Clip", "LeakyRelu", "BatchNormalization"}
 
 
@@ -18,7 +20,7 @@ class Cpu:
     name, rounding, head_step = "cpu", 0.0, 4
 
     def time(self, op: Op) -> Count:
-        if op.op_type in _FREE or (op.fused and op.op_type in _FUSED):
+        if op.op_type in VIEWS or (op.fused and op.op_type in _FUSED):
             return 0 * op.outputs
         if op.kind == "lookup":
             return _NODE_US + op.outputs * op.positions / _VALUES_PER_US

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hssvd_onnx.arrays import Count
+from hssvd_onnx.graph.operators import (
+    VIEWS,
+)
 from hssvd_onnx.targets.base import Op
 
 _BYTES_PER_CYCLE = 23.6
 LAYER_US, _NPU_CYCLE_US, _DDR_CYCLE_US, _LOOKUP_US = 8.1, 7.48e-4, 2.30e-3, 2.40e-4
 _LOOKUP_ACTIVATIONS = {"silu", "gelu", "sigmoid", "tanh", "hardswish"}
-_VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast"}
 _INT8_NOISE = 2e-4
 """Rounding to 255 steps across about twelve standard deviations adds `(12/255)² / 12` of the variance."""
 
@@ -60,7 +62,7 @@ class Rk3588:
         return np.where(npu > 0, np.maximum(npu, self.ddr_cycles(op)), 0)
 
     def time(self, op: Op) -> Count:
-        if op.fused or op.op_type in _VIEWS:
+        if op.fused or op.op_type in VIEWS or op.op_type == "Cast":
             return 0 * op.outputs
         if op.kind == "recurrent":  # the input weights act on all steps at once, and the recurrent ones at each step
             hidden = op.outputs // (4 if op.op_type == "LSTM" else 3)

@@ -6,9 +6,13 @@ import numpy as np
 
 from hssvd_onnx.analysis.discontinuities import deciding_shapes
 from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.operators import (
+    PRODUCTS,
+    RECURRENT,
+)
 from hssvd_onnx.graph.trace import Trace
 
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "LayerNormalization", "Scan")
+_WEIGHTED = PRODUCTS | RECURRENT | {"LayerNormalization", "Scan"}
 _LARGEST_TABLE = 2**22
 """Samples reach few rows of a larger one, and updating it would take most of each step."""
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from hssvd_onnx.analysis.channel_groups import ELEMENTWISE, ChannelGroup, find_channel_groups
+from hssvd_onnx.analysis.channel_groups import ChannelGroup, find_channel_groups
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
+from hssvd_onnx.graph.operators import ELEMENTWISE
 from hssvd_onnx.graph.trace import fixed_size
 from hssvd_onnx.passes.exact.thin_convolutions import LEAST_GAIN, fastest_split, is_plain
 

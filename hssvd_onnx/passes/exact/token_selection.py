@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from hssvd_onnx.analysis.channel_groups import ELEMENTWISE
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.operators import ELEMENTWISE
 from hssvd_onnx.graph.trace import Trace
 
 

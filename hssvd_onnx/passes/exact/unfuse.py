@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from hssvd_onnx.analysis.attention import SELECTIONS, Path, find_attention, varying
+from hssvd_onnx.analysis.attention import Path, find_attention, varying
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.graph.operators import SELECTING
 from hssvd_onnx.graph.resizing import hide_resize, resized
 from hssvd_onnx.graph.trace import Trace
 
@@ -29,7 +30,7 @@ def unfuse_projections(analysis: ModelAnalysis) -> list[str]:
 
 
 def _until_selected(path: Path) -> Path:
-    end = next(index for index, node in enumerate(path.nodes, 1) if node.op in SELECTIONS)
+    end = next(index for index, node in enumerate(path.nodes, 1) if node.op in SELECTING)
     return Path(path.layer, path.nodes[:end], dict(list(path.channels.items())[: end + 1]))
 
 
