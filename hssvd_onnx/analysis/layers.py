@@ -1,15 +1,15 @@
 """Conv, ConvTranspose, Gemm and MatMul nodes with constant weights, as one thing: `y = W · patch(x) + b`."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from hssvd_onnx.analysis.epilogue import Epilogue, find_epilogue
 from hssvd_onnx.analysis.geometry import ConvGeometry
+from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Shape
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node, nested
@@ -43,38 +43,18 @@ class Factor:
     """A tensor of the graph to use in place of storing the matrix, with a kernel's columns in ONNX's order."""
 
 
-@dataclass(frozen=True, eq=False)
-class Layer:
-    name: str
-    nodes: tuple[Node, ...]
-    """The product, and its bias `Add` if that is a node of its own."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Layer(Site):
+    """A product with a weight. Its `nodes` are the product, and its bias `Add` if that is a node of its own."""
+
     weight: Array
     """float32 `[outputs, taps · inputs / groups]`, laid out as a `Factor`."""
     bias: Array | None
-    geometry: ConvGeometry
-    groups: int
-    dtype: np.dtype[Any]
     shared: bool
     """Whether something else reads its weight."""
-    epilogue: Epilogue
+    epilogue: Epilogue = field(default_factory=Epilogue)
     addend: str = ""
     """A Gemm's third input, where that is more than a bias."""
-
-    @property
-    def op(self) -> str:
-        return self.nodes[0].op
-
-    @property
-    def is_conv(self) -> bool:
-        return bool(self.geometry.kernel)
-
-    @property
-    def input(self) -> str:
-        return self.nodes[0].inputs[0]
-
-    @property
-    def output(self) -> str:
-        return self.nodes[-1].output
 
     @property
     def outputs(self) -> int:
@@ -85,23 +65,9 @@ class Layer:
         return int(self.weight.shape[1]) // self.geometry.taps * self.groups
 
     @property
-    def strip(self) -> int:
-        """The width of the covariance that is kept for it: one group's channels, along the kernel's first axis."""
-        return self.inputs // self.groups * (self.geometry.kernel or (1,))[0]
-
-    @property
-    def is_wide(self) -> bool:
-        """Whether it has too many outputs for a full metric. It can then be factorized, but only alone."""
-        return self.outputs // self.groups > WIDEST
-
-    @property
     def is_separate(self) -> bool:
         """Whether it can't be narrowed or joined with others."""
         return self.shared or self.is_wide
-
-    @property
-    def transposed(self) -> bool:
-        return bool(self.nodes[0].attributes.get("transA"))
 
     @property
     def factor(self) -> Factor:
@@ -110,29 +76,6 @@ class Layer:
     def respond(self, patch: Array) -> Array:
         """The outputs when every group reads this patch."""
         return np.asarray(self.weight @ patch + (0 if self.bias is None else self.bias))
-
-    def positions(self, shape: Shape) -> int:
-        """The number of pixels or tokens in an output of this shape."""
-        return shape[0] * math.prod(shape[2:]) if self.is_conv else math.prod(shape[:-1])
-
-    def patches(self, x: Array, at: Array) -> Array:
-        """The rows that the weight multiplies at the output positions `at`: `[len(at), taps · channels]`."""
-        if self.is_conv:
-            return self.geometry.patches(x, at)
-        x = x.T if self.transposed else x
-        return np.asarray(x.reshape(-1, x.shape[-1])[at], np.float32)
-
-    def rows(self, y: Array, at: Array) -> Array:
-        """The channels, at the positions `at`, of a tensor laid out like the output."""
-        if not self.is_conv:
-            return np.asarray(y.reshape(-1, y.shape[-1])[at], np.float32)
-        planes = y.reshape(*y.shape[:2], -1)
-        return np.asarray(planes[at // planes.shape[2], :, at % planes.shape[2]], np.float32)
-
-    def power(self, y: Array) -> Array:
-        """The squared length, at every position, of a tensor laid out like the output."""
-        planes = y.reshape(*y.shape[:2], -1) if self.is_conv else y.reshape(-1, y.shape[-1], 1)
-        return np.asarray(np.einsum("ncp,ncp->np", planes, planes, dtype=np.float32)).ravel()
 
     def rewrite(self, graph: Graph, chain: Sequence[Factor], source: str = "") -> None:
         """Compute the output by a chain of factors, from `source` if the start of the chain is already there."""
@@ -205,7 +148,8 @@ def find_layers(graph: Graph) -> tuple[list[Layer], list[Refusal]]:
             layers.append(found)
         elif found:
             refusals.append(Refusal(name, node.op, found))
-        refusals += [Refusal(name, node.op, "it is a local function that can't be inlined")] * (node.op in functions)
+        if node.op in functions:
+            refusals.append(Refusal(name, node.op, "it is a local function that can't be inlined"))
         refusals += [
             Refusal(inner.name or inner.output[0], inner.op_type, f"it is inside the {node.op} {name}")
             for body in nested(node.proto)
@@ -263,16 +207,15 @@ def _match(graph: Graph, node: Node, name: str) -> Layer | str | None:
         else:
             bias, addend = None, node.input(2)
     layer = Layer(
-        name,
-        nodes,
-        matrix,
-        None if bias is None else np.asarray(bias, np.float32),
-        geometry,
-        node.attributes.get("group", 1),
-        weight.dtype,
-        graph.is_shared(node.inputs[1]),
-        Epilogue(),
-        addend,
+        name=name,
+        nodes=nodes,
+        dtype=weight.dtype,
+        geometry=geometry,
+        groups=node.attributes.get("group", 1),
+        weight=matrix,
+        bias=None if bias is None else np.asarray(bias, np.float32),
+        shared=graph.is_shared(node.inputs[1]),
+        addend=addend,
     )
     if layer.strip > WIDEST or (layer.is_wide and geometry.taps > 1):
         return f"it is over {WIDEST} values wide"

@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from hssvd_onnx.analysis.discontinuities import deciding_shapes
 from hssvd_onnx.analysis.layers import Layer, Refusal, find_layers
 from hssvd_onnx.analysis.op_shapes import op_shapes
-from hssvd_onnx.analysis.sites import find_sites
+from hssvd_onnx.analysis.sites import Site
+from hssvd_onnx.analysis.tables_and_cells import find_tables_and_cells
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.graph import Graph
@@ -49,8 +50,8 @@ class ModelAnalysis:
     selection: Selection
     target: Target
 
-    def op(self, layer: Layer) -> Op:
-        return self.ops[layer.nodes[0]]
+    def op(self, site: Site) -> Op:
+        return self.ops[site.nodes[0]]
 
     def check_globs(self) -> None:
         names = [x.name for group in (self.layers, self.frozen, self.refusals, self.ops) for x in group]
@@ -59,9 +60,9 @@ class ModelAnalysis:
                 raise UsageError(f"no layer's name matches {pattern!r}: `hssvd-onnx inspect` lists them")
 
     @property
-    def others(self) -> list[Layer]:
+    def others(self) -> list[Site]:
         """The tables and cells."""
-        sites = list(find_sites(self.graph, list(self.ops)))
+        sites = list(find_tables_and_cells(self.graph, list(self.ops)))
         pinned = deciding_shapes(self.graph, self.trace, [site.nodes[0] for site in (*self.layers, *sites)])
         return [site for site in sites if site.nodes[0] not in pinned]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hssvd_onnx.analysis.epilogue import Epilogue, find_epilogue
 from hssvd_onnx.analysis.layers import Layer
-from hssvd_onnx.analysis.sites import FUSED_ATTENTION
+from hssvd_onnx.analysis.tables_and_cells import FUSED_ATTENTION
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node, nested

@@ -1,66 +1,95 @@
-"""Embedding tables and recurrent cells, each as an identity layer on the tensor that a rewrite would approximate.
+"""A site is a place in the graph that a lossy pass may rewrite: a layer, an embedding table or a recurrent cell.
 
-That lets them share the statistics, the probes and the refit of ordinary layers.
+Statistics, probes and the refit work on sites. They need only the rows that a site reads and writes.
 """
 
-from collections.abc import Iterator
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from hssvd_onnx.analysis.epilogue import Epilogue
 from hssvd_onnx.analysis.geometry import ConvGeometry
-from hssvd_onnx.analysis.layers import Layer
-from hssvd_onnx.arrays import Array
-from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.arrays import Array, Shape
 from hssvd_onnx.graph.node import Node
+from hssvd_onnx.linalg.moments import WIDEST
 
-FUSED_ATTENTION = "com.microsoft.Attention"
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Site(ABC):
+    name: str
+    nodes: tuple[Node, ...]
+    dtype: np.dtype[Any]
+    """That of its stored weights."""
+    geometry: ConvGeometry = field(default_factory=ConvGeometry)
+    groups: int = 1
 
-@dataclass(frozen=True, eq=False)
-class Table(Layer):
-    """A Gather of rows. Its patches are the rows that it looks up."""
+    @property
+    @abstractmethod
+    def inputs(self) -> int:
+        """The number of channels that it reads."""
 
-    values: Array = field(default_factory=lambda: np.empty(0))
+    @property
+    @abstractmethod
+    def outputs(self) -> int:
+        """The number of channels in the tensor `output`."""
+
+    @property
+    def op(self) -> str:
+        return self.nodes[0].op
+
+    @property
+    def is_conv(self) -> bool:
+        return bool(self.geometry.kernel)
 
     @property
     def input(self) -> str:
-        return self.nodes[0].inputs[1]
-
-    def patches(self, x: Array, at: Array) -> Array:
-        return np.asarray(self.values[x.ravel()[at]], np.float32)
-
-
-@dataclass(frozen=True, eq=False)
-class Cell(Layer):
-    """An LSTM, a GRU or onnxruntime's fused Attention, seen at its input sequence."""
+        return self.nodes[0].inputs[0]
 
     @property
     def output(self) -> str:
-        return self.input
+        """The tensor at which a rewrite's error is measured."""
+        return self.nodes[-1].output
 
-    def input_weights(self, graph: Graph) -> Array:
-        """Those of all gates and directions, or of Q, K and V: `[outputs, inputs]`."""
-        weights = np.asarray(graph.constant(self.nodes[0].inputs[1]), np.float32)
-        return weights.T if self.op == FUSED_ATTENTION else weights.reshape(-1, self.inputs)
+    @property
+    def columns(self) -> int:
+        """The length of one group's patch."""
+        return self.inputs // self.groups * self.geometry.taps
 
+    @property
+    def strip(self) -> int:
+        """The width of the covariance that is kept for it: one group's channels, along the kernel's first axis."""
+        return self.inputs // self.groups * (self.geometry.kernel or (1,))[0]
 
-def find_sites(graph: Graph, nodes: list[Node]) -> Iterator[Layer]:
-    for node in nodes:
-        if node.op not in ("Gather", "LSTM", "GRU", FUSED_ATTENTION) or (
-            node.op == "Gather" and node.attributes.get("axis")
-        ):
-            continue
-        weight = graph.constant(node.inputs[node.op != "Gather"])
-        if weight is None or weight.dtype.name not in ("float32", "float16") or weight.ndim < 2:
-            continue
-        is_table = node.op == "Gather"
-        if is_table and not (weight.ndim == 2 and len(weight) > weight.shape[1] > 1):
-            continue
-        fused = node.op == FUSED_ATTENTION
-        others = node.inputs[2:3] if fused else (*node.inputs[2:4], *node.inputs[7:])
-        if is_table or all(graph.is_constant(name) for name in others if name):
-            identity = np.eye(weight.shape[0 if fused else -1], dtype=np.float32)
-            fields = (node.name, (node,), identity, None, ConvGeometry(), 1, weight.dtype, False, Epilogue())
-            yield Table(*fields, values=weight) if is_table else Cell(*fields)
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has too many outputs for a full metric. It can then be factorized, but only alone."""
+        return self.outputs // self.groups > WIDEST
+
+    @property
+    def transposed(self) -> bool:
+        return bool(self.nodes[0].attributes.get("transA"))
+
+    def positions(self, shape: Shape) -> int:
+        """The number of pixels or tokens in an output of this shape."""
+        return shape[0] * math.prod(shape[2:]) if self.is_conv else math.prod(shape[:-1])
+
+    def patches(self, x: Array, at: Array) -> Array:
+        """The rows that the weight multiplies at the output positions `at`: `[len(at), taps · channels]`."""
+        if self.is_conv:
+            return self.geometry.patches(x, at)
+        x = x.T if self.transposed else x
+        return np.asarray(x.reshape(-1, x.shape[-1])[at], np.float32)
+
+    def rows(self, y: Array, at: Array) -> Array:
+        """The channels, at the positions `at`, of a tensor laid out like the output."""
+        if not self.is_conv:
+            return np.asarray(y.reshape(-1, y.shape[-1])[at], np.float32)
+        planes = y.reshape(*y.shape[:2], -1)
+        return np.asarray(planes[at // planes.shape[2], :, at % planes.shape[2]], np.float32)
+
+    def power(self, y: Array) -> Array:
+        """The squared length, at every position, of a tensor laid out like the output."""
+        planes = y.reshape(*y.shape[:2], -1) if self.is_conv else y.reshape(-1, y.shape[-1], 1)
+        return np.asarray(np.einsum("ncp,ncp->np", planes, planes, dtype=np.float32)).ravel()

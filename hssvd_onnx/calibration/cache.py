@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hssvd_onnx.analysis.layers import Layer
+from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.calibration.statistics import LayerStatistics, Statistics
 from hssvd_onnx.errors import UsageError
@@ -25,7 +25,7 @@ MOST_BYTES = 2**32
 _FORMAT = 2
 
 
-def cache_path(folder: Path, graph: Graph, layers: Sequence[Layer], samples: Sequence[Feed], *others: object) -> Path:
+def cache_path(folder: Path, graph: Graph, layers: Sequence[Site], samples: Sequence[Feed], *others: object) -> Path:
     job = version("hssvd-onnx"), _FORMAT, graph.digest(), [layer.name for layer in layers], others
     digest = hashlib.sha256(repr(job).encode())
     for name, value in (item for feed in samples for item in feed.items()):
@@ -33,7 +33,7 @@ def cache_path(folder: Path, graph: Graph, layers: Sequence[Layer], samples: Seq
     return folder / f"{digest.hexdigest()[:32]}.statistics"
 
 
-def cached(path: Path, layers: Sequence[Layer], gather: Callable[[], Statistics]) -> Statistics:
+def cached(path: Path, layers: Sequence[Site], gather: Callable[[], Statistics]) -> Statistics:
     with (
         suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
         np.load(path, allow_pickle=False) as archive,
@@ -56,7 +56,7 @@ def cached(path: Path, layers: Sequence[Layer], gather: Callable[[], Statistics]
     return statistics
 
 
-def _packed(statistics: Statistics, layers: Sequence[Layer]) -> dict[str, Array]:
+def _packed(statistics: Statistics, layers: Sequence[Site]) -> dict[str, Array]:
     arrays = {"no_gradients": np.array(statistics.no_gradients)}
     for place, layer in enumerate(statistics.layers[layer.name] for layer in layers):
         arrays[f"{place}.importance"] = np.concatenate(layer.importance)
@@ -66,7 +66,7 @@ def _packed(statistics: Statistics, layers: Sequence[Layer]) -> dict[str, Array]
     return arrays
 
 
-def _unpacked(arrays: dict[str, Array], layers: Sequence[Layer]) -> Statistics:
+def _unpacked(arrays: dict[str, Array], layers: Sequence[Site]) -> Statistics:
     def weighting(stem: str) -> Weighting:
         found = {x.name: arrays[stem + x.name] for x in fields(Weighting) if stem + x.name in arrays}
         first = int(found.pop("first"))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
+from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.calibration.settings import Settings
 from hssvd_onnx.calibration.statistics import Statistics
@@ -18,20 +18,22 @@ from hssvd_onnx.linalg.moments import Weighting
 class CalibratedModel(ModelAnalysis):
     """What a lossy pass knows when it makes its offers."""
 
-    sites: Sequence[Layer]
+    sites: Sequence[Site]
     """The layers, tables and cells that may be changed, in graph order."""
     statistics: Statistics
     samples: Sequence[Feed]
     settings: Settings
     padding: Padding | None = None
 
-    def weightings(self, layer: Layer) -> list[Weighting]:
+    def weightings(self, layer: Site) -> list[Weighting]:
         """One for each group. Without data, all errors count alike."""
         if layer.name in self.statistics.layers:
             return self.statistics.layers[layer.name].groups
-        return [Weighting.plain(weight, layer.geometry.kernel) for weight in np.split(layer.weight, layer.groups)]
+        return [
+            Weighting.plain(np.empty((layer.outputs // layer.groups, layer.columns), np.float32), layer.geometry.kernel)
+        ] * layer.groups
 
-    def weighting(self, layer: Layer) -> Weighting:
+    def weighting(self, layer: Site) -> Weighting:
         """Of a layer that has one group."""
         return self.weightings(layer)[0]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hssvd_onnx.analysis.layers import Layer
+from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Feed, Shape, is_float
 from hssvd_onnx.calibration.gradients import Gradients
 from hssvd_onnx.data.padding import Padding
@@ -39,7 +39,7 @@ class LayerStatistics:
         """Their mean, where every sample has the same positions."""
         return np.mean(self.importance, 0) if len({len(weights) for weights in self.importance}) == 1 else None
 
-    def weights(self, index: int, feed: Feed, layer: Layer, shape: Shape, padding: Padding | None) -> Array:
+    def weights(self, index: int, feed: Feed, layer: Site, shape: Shape, padding: Padding | None) -> Array:
         """How much each output position of a sample matters. It sums to one for a sample of the usual weight."""
         if index < len(self.importance):
             return self.importance[index]
@@ -63,7 +63,7 @@ def draw(weights: Array, count: int, rng: np.random.Generator) -> tuple[Array, A
     return at, (weights[at] / chance[at]).astype(np.float32)
 
 
-def _uniform(feed: Feed, layer: Layer, shape: Shape, padding: Padding | None) -> Array:
+def _uniform(feed: Feed, layer: Site, shape: Shape, padding: Padding | None) -> Array:
     real = padding.rows(feed, shape) if padding and padding.proved and len(shape) == 3 and not layer.is_conv else None
     weights = np.ones(layer.positions(shape), np.float32) if real is None else real.ravel().astype(np.float32)
     return np.asarray(weights / max(weights.sum(), 1))
@@ -77,7 +77,7 @@ class _Rows(NamedTuple):
 
 
 class _Accumulator:
-    def __init__(self, layer: Layer, samples: int, padding: Padding | None) -> None:
+    def __init__(self, layer: Site, samples: int, padding: Padding | None) -> None:
         self.layer, self._padding = layer, padding
         self.quota = -(-int(np.clip(8 * max(layer.strip, layer.outputs), *_ROWS)) // samples)
         self.moments = [Moments(layer.geometry.kernel) for _ in range(layer.groups)]
@@ -133,7 +133,7 @@ class _Accumulator:
 
 def collect(
     graph: Graph,
-    layers: Sequence[Layer],
+    layers: Sequence[Site],
     samples: Sequence[Feed],
     evaluator: DriftEvaluator,
     gradients: bool,
@@ -150,7 +150,7 @@ def collect(
 
 def _accumulate(
     graph: Graph,
-    layers: Sequence[Layer],
+    layers: Sequence[Site],
     samples: Sequence[Feed],
     evaluator: DriftEvaluator,
     steered: bool,

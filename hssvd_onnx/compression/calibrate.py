@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
-from hssvd_onnx.analysis.sites import Table
+from hssvd_onnx.analysis.sites import Site
+from hssvd_onnx.analysis.tables_and_cells import Table
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.calibration.cache import cache_path, cached
 from hssvd_onnx.calibration.model import CalibratedModel
@@ -71,7 +71,7 @@ def _settings(method: Method, options: OptimizeOptions) -> Settings:
     )
 
 
-def _gradient_samples(analysis: ModelAnalysis, sites: Sequence[Layer], samples: Sequence[Feed]) -> int:
+def _gradient_samples(analysis: ModelAnalysis, sites: Sequence[Site], samples: Sequence[Feed]) -> int:
     """Enough for four rows to each column of the widest covariance. Layers that see one row a sample get what comes."""
     sizes = [sum(value.size for value in feed.values()) for feed in (analysis.trace.feed, *samples[:16])]
     trimmed = min(float(np.mean(sizes[1:])) / max(sizes[0], 1), 1)

@@ -20,7 +20,7 @@ from hssvd_onnx.errors import BudgetError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import parallel
 from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, WidthCandidates
-from hssvd_onnx.passes.factorization.low_rank import LowRank, Whole
+from hssvd_onnx.passes.factorization.low_rank import Whole
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.system.progress import Progress, track
@@ -219,13 +219,7 @@ class Search:
     def _parameters(self, plan: Plan) -> int:
         """Those of the plan's graph, and the biases that a refit may add to it."""
         count = count_parameters(self.build(plan, refit=False), self.calibrated.target)
-        for curve, option in plan.choices if self._probes else ():
-            layer = curve.layers[0]
-            if isinstance(curve, Whole) and curve.refits and layer.bias is None:
-                count += layer.outputs
-            elif isinstance(curve, LowRank) and self.calibrated.target.rounding:
-                count += int(curve.ranks[option].max()) * layer.groups
-        return count
+        return count + (sum(curve.refit_parameters(option) for curve, option in plan.choices) if self._probes else 0)
 
     @cached_property
     def _timed_target(self) -> Target:

@@ -78,7 +78,7 @@ class SensitivityProbes:
 
         def distance(other: Candidates) -> tuple[bool, bool, bool, int]:
             gap = abs(self._place[other.names[0]] - self._place[curve.names[0]])
-            unlike = other.layers[0].weight.shape != curve.layers[0].weight.shape
+            unlike = len({(x.layers[0].outputs, x.layers[0].columns) for x in (other, curve)}) > 1
             return (
                 isinstance(other, WidthCandidates) != isinstance(curve, WidthCandidates),
                 set(other.names).isdisjoint(curve.names),

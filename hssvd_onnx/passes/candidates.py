@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 
-from hssvd_onnx.analysis.layers import Layer
+from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Count
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
@@ -17,7 +17,7 @@ class Candidates(ABC):
     """Options of one form, with the drift predicted for each."""
 
     form: str
-    layers: tuple[Layer, ...]
+    layers: tuple[Site, ...]
     """The layers that it changes, in graph order."""
     ranks: Array
     """`[options, bottlenecks]`."""
@@ -32,6 +32,10 @@ class Candidates(ABC):
     @abstractmethod
     def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
         """Rewrite the draft: from the statistics alone, or with `refit` from what the draft really computes."""
+
+    def refit_parameters(self, option: int) -> int:
+        """How many values a refit may add to the file, such as a bias where there was none."""
+        return 0
 
 
 Proposal = Callable[[], Sequence[Candidates]]

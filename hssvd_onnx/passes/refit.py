@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hssvd_onnx.analysis.layers import Layer
+from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.calibration.activations import ActivationCache
 from hssvd_onnx.calibration.model import CalibratedModel
@@ -43,12 +44,12 @@ class Refit:
             last = max((self._after.get(name, -1) for name in node.reads), default=-1)
             self._after.update({name: max(last, self._after.get(name, -1)) for name in node.outputs})
 
-    def regressions(self, layers: Sequence[Layer]) -> list[Regression]:
+    def regressions(self, layers: Sequence[Site]) -> list[Regression]:
         """A problem for each group of a layer, or one for several layers that read the same tensor."""
         first = layers[0]
         count = self._counts[first.name]
         residuals = [self._residual(layer, first) for layer in layers]
-        # Replaced nodes keep their inputs in the cache. Dropping them takes a walk of the graph, so a deep one gets few.
+        # Replaced nodes keep their inputs in the cache. Dropping them takes a walk of the graph, so do it seldom.
         if (place := self._place[first.name]) >= self._next_pruning:
             self.state.graph.prune()
             self._next_pruning = place + len(self._place) // 100
@@ -82,9 +83,9 @@ class Refit:
         )
         return [Regression(rows, target, weights, first.geometry.kernel, split) for rows, target in groups]
 
-    def _residual(self, layer: Layer, first: Layer) -> str:
+    def _residual(self, layer: Site, first: Site) -> str:
         """The other branch of a residual sum, if all of its layers have been fitted."""
-        name, shapes = layer.epilogue.residual, self.calibrated.trace.shapes
+        name, shapes = layer.epilogue.residual if isinstance(layer, Layer) else "", self.calibrated.trace.shapes
         ready = name in self.calibrated.trace.live and self._after.get(name, -1) < self._place[first.name]
         return name if ready and shapes[name] == shapes[layer.output] and layer.name not in self.state.encodings else ""
 
@@ -103,7 +104,7 @@ class Refit:
         return {layer.name: int(count) for layer, count in zip(self.calibrated.sites, stepped, strict=True)}
 
 
-def _rows(layer: Layer) -> int:
+def _rows(layer: Site) -> int:
     width = layer.outputs if layer.is_wide else layer.inputs * layer.geometry.taps
     return min(
         int(np.clip(_ROWS_PER_COLUMN * layer.strip, *_ROWS)),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from hssvd_onnx.analysis.layers import Layer
+from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.linalg.forms import Chain, compose
@@ -30,8 +31,8 @@ class RewriteState:
         """Before narrowing."""
 
     @classmethod
-    def of(cls, graph: Graph, layers: Sequence[Layer]) -> "RewriteState":
-        return cls(graph.copy(), {layer.name: layer for layer in layers})
+    def of(cls, graph: Graph, sites: Sequence[Site]) -> "RewriteState":
+        return cls(graph.copy(), {site.name: site for site in sites if isinstance(site, Layer)})
 
     def update(self, name: str, weight: Array, bias: Array | None) -> None:
         layer = self.layers[name] = replace(self.layers[name], weight=weight, bias=bias)

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from hssvd_onnx.analysis.attention import find_attention
-from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.op_shapes import count_parameters
-from hssvd_onnx.analysis.sites import Cell, Table
+from hssvd_onnx.analysis.sites import Site
+from hssvd_onnx.analysis.tables_and_cells import Cell, Table
 from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.allocator import Choice, Plan
 from hssvd_onnx.compression.search import Outcome
@@ -45,14 +45,14 @@ def trade_off(
     return TradeOff(outcome.budget, list(map(float, shares)), [points[share] for share in shares], now / whole)
 
 
-def all_sites(analysis: ModelAnalysis) -> list[Layer]:
+def all_sites(analysis: ModelAnalysis) -> list[Site]:
     """Every layer, table and cell, in graph order."""
     place = {node: index for index, node in enumerate(analysis.ops)}
     sites = [*analysis.layers, *analysis.frozen, *analysis.others]
     return sorted(sites, key=lambda site: place[site.nodes[0]])
 
 
-def obstacle(analysis: ModelAnalysis, site: Layer) -> str:
+def obstacle(analysis: ModelAnalysis, site: Site) -> str:
     """Why no budget would factorize a site."""
     return why_not(site) if analysis.selection.allows(site.name) else "--skip or --only excludes it"
 
@@ -94,13 +94,13 @@ def describe_layers(
     return [*reports, *(LayerReport(x.name, x.op, "whole", [], {}, [], x.reason) for x in analysis.refusals)]
 
 
-def _nodes(graph: Graph, site: Layer) -> list[Node]:
+def _nodes(graph: Graph, site: Site) -> list[Node]:
     """The nodes that now compute what a site did."""
     outputs = filter(None, site.nodes[-1].outputs if isinstance(site, Cell) else [site.output])
     return graph.upstream(outputs, {site.input, *site.nodes[0].inputs})
 
 
-def _reason(analysis: ModelAnalysis, site: Layer, lossy: bool, offered: bool) -> str:
+def _reason(analysis: ModelAnalysis, site: Site, lossy: bool, offered: bool) -> str:
     if reason := obstacle(analysis, site):
         return reason
     if not lossy:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from hssvd_onnx.analysis.layers import Layer
-from hssvd_onnx.analysis.sites import Table
+from hssvd_onnx.analysis.tables_and_cells import Table
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.graph.graph import Graph

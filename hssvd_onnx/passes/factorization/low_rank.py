@@ -10,10 +10,10 @@ from scipy.linalg import block_diag
 
 from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.analysis.layers import Factor, Layer
+from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Count, Shape
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.graph.operators import PRODUCTS
 from hssvd_onnx.linalg.balance import balanced, centred
 from hssvd_onnx.linalg.forms import Chain, Forms, Split, apply
 from hssvd_onnx.linalg.moments import Weighting
@@ -52,7 +52,7 @@ def forms_of(geometry: ConvGeometry) -> list[Form]:
     return [REDUCE_OUTPUTS, REDUCE_INPUTS, TUCKER, *[SPATIAL] * two_axes]
 
 
-def why_not(layer: Layer) -> str:
+def why_not(layer: Site) -> str:
     """Why no form can shrink a layer."""
     if min(layer.inputs * layer.geometry.taps, layer.outputs) // layer.groups > 1:
         return ""
@@ -82,26 +82,31 @@ class Whole(LayerCandidates):
 
     form = "whole"
 
-    def __init__(self, calibrated: CalibratedModel, layer: Layer, untouched: bool = False) -> None:
+    def __init__(self, calibrated: CalibratedModel, site: Site, untouched: bool = False) -> None:
         """An `untouched` layer is refitted only if its inputs are narrowed."""
-        self._untouched = untouched
-        self.layers, self.ranks, self.drift = (layer,), np.zeros((1, 0), int), np.zeros(1)
-        self._op, self._is_product = calibrated.op(layer), layer.op in PRODUCTS
-        self.refits = self._is_product and not (layer.shared or layer.addend or layer.groups > 1)
+        self._untouched, self._op = untouched, calibrated.op(site)
+        self.layers, self.ranks, self.drift = (site,), np.zeros((1, 0), int), np.zeros(1)
+        self._refits = isinstance(site, Layer) and not (site.shared or site.addend or site.groups > 1)
 
     def ops(self, sizes: Sizes) -> list[Op]:
         inputs, outputs = sizes[self.names[0]]
-        return [replace(self._op, inputs=inputs, outputs=outputs) if self._is_product else self._op]
+        return [replace(self._op, inputs=inputs, outputs=outputs) if isinstance(self.layers[0], Layer) else self._op]
 
     def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
-        layer = state.layers[self.names[0]]
-        if refit and self.refits and (layer.name in state.decodings or not self._untouched):
-            (regression,) = refit.regressions([layer])
-            state.update(layer.name, *regression.refine(layer.weight))
+        name = self.names[0]
+        if refit and self._refits and (name in state.decodings or not self._untouched):
+            (regression,) = refit.regressions([state.layers[name]])
+            state.update(name, *regression.refine(state.layers[name].weight))
+
+    def refit_parameters(self, option: int) -> int:
+        (site,) = self.layers
+        return site.outputs if self._refits and isinstance(site, Layer) and site.bias is None else 0
 
 
 class LowRank(LayerCandidates):
     """One form of one layer, or of several that read the same tensor and so share their first factor."""
+
+    layers: tuple[Layer, ...]
 
     def __init__(
         self,
@@ -155,6 +160,10 @@ class LowRank(LayerCandidates):
             rows = slice(end - layer.outputs, end)
             stored = last.source and state.graph.part(last.source, 0, rows.start, rows.stop)
             layer.rewrite(state.graph, [Factor(last.matrix[rows], (), np.asarray(last.bias)[rows], stored)], source)
+
+    def refit_parameters(self, option: int) -> int:
+        """On an integer target, a bottleneck is centred by a bias of its own."""
+        return int(self.ranks[option].max()) * self.layers[0].groups if self._calibrated.target.rounding else 0
 
     def _project(self, weight: Array, weighting: Weighting, ranks: Array) -> Chain:
         return self._form.split(Forms(weight, weighting)).chain(*ranks[: len(self._axes) - 1])

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.analysis.recurrent import CellWriter, Direction, directions, why_not_plain
-from hssvd_onnx.analysis.sites import FUSED_ATTENTION, Cell
+from hssvd_onnx.analysis.tables_and_cells import FUSED_ATTENTION, Cell
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.graph.graph import Graph
@@ -39,10 +39,11 @@ class InputWeights(LayerCandidates):
 
     def __init__(self, calibrated: CalibratedModel, cell: Cell) -> None:
         self.layers, self._op, self._weighting = (cell,), calibrated.op(cell), calibrated.weighting(cell)
+        self._identity = np.eye(cell.width, dtype=np.float32)
         if calibrated.statistics.no_gradients:  # then every gate counts alike
             weights = cell.input_weights(calibrated.graph)
             self._weighting = replace(self._weighting, metric=damped(weights.T @ weights, 0.01))
-        self._cell, self._split = cell, Forms(cell.weight, self._weighting).matrix()
+        self._cell, self._split = cell, Forms(self._identity, self._weighting).matrix()
         self._rows = cell.positions(calibrated.trace.shapes[cell.input])
         self.ranks = calibrated.steps(cell.inputs)[:, None]
         self.drift = self._split.errors[self.ranks[:, 0]]
@@ -62,7 +63,7 @@ class InputWeights(LayerCandidates):
             return Forms(weight, weighting).matrix().chain(rank)
 
         if refit:
-            chain, shift = refit.regressions([cell])[0].factorize(cell.weight, weighting.metric, project)
+            chain, shift = refit.regressions([cell])[0].factorize(self._identity, weighting.metric, project)
         else:
             chain = self._split.chain(rank)
             shift = weighting.mean - chain[1] @ (chain[0] @ weighting.mean)

@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeGuard
 
 import numpy as np
 from onnx import TensorProto
 
 from hssvd_onnx.analysis.attention import Path, find_attention
 from hssvd_onnx.analysis.layers import Layer
-from hssvd_onnx.analysis.sites import Table
+from hssvd_onnx.analysis.sites import Site
+from hssvd_onnx.analysis.tables_and_cells import Table
 from hssvd_onnx.arrays import Array, Shape
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.linalg.spectra import kron_apply
@@ -31,8 +33,9 @@ class HybridTrain(LayerCandidates):
     """Of a linear layer, or of a table, whose rows are then the inputs."""
 
     form, rigid = "htt", True
+    layers: tuple[Layer | Table]
 
-    def __init__(self, calibrated: CalibratedModel, layer: Layer, alpha: float, lopsided: bool) -> None:
+    def __init__(self, calibrated: CalibratedModel, layer: Layer | Table, alpha: float, lopsided: bool) -> None:
         self.layers, self._op, self._weighting = (layer,), calibrated.op(layer), calibrated.weighting(layer)
         weight = _weight(layer)
         count = min(round(alpha * len(weight)), len(weight) - 1)
@@ -79,7 +82,7 @@ class HybridTrain(LayerCandidates):
         return ops
 
     def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
-        graph, layer = state.graph, state.layers[self.names[0]]
+        graph, layer = state.graph, state.layers.get(self.names[0], self.layers[0])
         if refit and not isinstance(layer, Table):
             weight, bias = refit.regressions([layer])[0].refine(layer.weight)
             layer = replace(layer, weight=weight, bias=bias)
@@ -132,7 +135,7 @@ def _looked_up(op: Emit, ids: str, cores: Sequence[Array]) -> str:
     return op("Reshape", x, [-1, done])
 
 
-def _weight(layer: Layer) -> Array:
+def _weight(layer: Layer | Table) -> Array:
     return np.asarray(layer.values.T, np.float32) if isinstance(layer, Table) else layer.weight
 
 
@@ -157,15 +160,16 @@ def _ranks(train: TensorTrain, calibrated: CalibratedModel) -> Array:
     return np.asarray(np.minimum(ranks, middle * ranks[:, ::-1]))
 
 
-def _takes(calibrated: CalibratedModel, layer: Layer) -> bool:
+def _takes(layer: Site, calibrated: CalibratedModel) -> TypeGuard[Layer | Table]:
     if isinstance(layer, Table):
         private = not calibrated.graph.is_shared(layer.nodes[0].inputs[0]) and calibrated.graph.opset >= 10
         return private and layer.outputs >= _LEAST_SIDE
-    plain = layer.op in ("Gemm", "MatMul") and not (layer.transposed or layer.addend)
-    return plain and min(layer.weight.shape) >= _LEAST_SIDE
+    if not isinstance(layer, Layer) or layer.is_conv or layer.transposed or layer.addend:
+        return False
+    return min(layer.inputs, layer.outputs) >= _LEAST_SIDE
 
 
-def _offers(calibrated: CalibratedModel, layer: Layer) -> list[Candidates]:
+def _offers(calibrated: CalibratedModel, layer: Layer | Table) -> list[Candidates]:
     if calibrated.settings.screens:  # dense columns would break up the structure that is looked for
         return [HybridTrain(calibrated, layer, 0, lopsided=False)]
     shapes = [False] if isinstance(layer, Table) or calibrated.settings.fixed else [False, True]
@@ -173,7 +177,7 @@ def _offers(calibrated: CalibratedModel, layer: Layer) -> list[Candidates]:
 
 
 def proposals(calibrated: CalibratedModel) -> list[Proposal]:
-    return [partial(_offers, calibrated, site) for site in calibrated.sites if _takes(calibrated, site)]
+    return [partial(_offers, calibrated, site) for site in calibrated.sites if _takes(site, calibrated)]
 
 
 def hypoformer(calibrated: CalibratedModel) -> Iterator[Proposal]:
@@ -181,7 +185,7 @@ def hypoformer(calibrated: CalibratedModel) -> Iterator[Proposal]:
     blocks = list(find_attention(calibrated.graph, calibrated.trace, calibrated.layers))
     paths = (path for x in blocks for path in (x.query, x.key, x.value, x.output))
     attending = {path.layer for path in paths if isinstance(path, Path)}
-    for site in (site for site in calibrated.sites if _takes(calibrated, site)):
+    for site in (site for site in calibrated.sites if _takes(site, calibrated)):
         if not attending or site in attending or isinstance(site, Table):
             yield partial(_offers, calibrated, site)
         elif not calibrated.settings.fixed:
