@@ -1,6 +1,5 @@
-"""A graph as passes see it: with its layers found, and its shapes known."""
+"""A graph as passes see it, with its layers found and the shape of every tensor known."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -15,9 +14,7 @@ from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.trace import Trace, trace
-from hssvd_onnx.targets.base import Op, Target
-
-_PART = re.compile(r"(.+)/(query|key|value|shared|rows|factor\d+)(_\d+)?", re.DOTALL)
+from hssvd_onnx.targets.base import Capabilities, Op, Target, capabilities
 
 
 @dataclass(frozen=True)
@@ -27,15 +24,16 @@ class Selection:
     skip: Sequence[str] = ()
     only: Sequence[str] = ()
 
-    def allows(self, name: str) -> bool:
-        wanted = not self.only or any(matches(name, pattern) for pattern in self.only)
-        return wanted and not any(matches(name, pattern) for pattern in self.skip)
+    def allows(self, graph: Graph, name: str) -> bool:
+        """What a rewrite has made of a layer is chosen or left alone with it."""
+        names = graph.lineage(name)
+        wanted = not self.only or any(_matches(names, pattern) for pattern in self.only)
+        return wanted and not any(_matches(names, pattern) for pattern in self.skip)
 
 
-def matches(name: str, pattern: str) -> bool:
-    """A layer's own name always matches, brackets and all, and so do the parts that a rewrite has made of it."""
-    part = _PART.fullmatch(name)
-    return name == pattern or fnmatchcase(name, pattern) or (part is not None and matches(part[1], pattern))
+def _matches(names: Sequence[str], pattern: str) -> bool:
+    """A layer's own name always matches, brackets and all."""
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
 @dataclass(frozen=True)
@@ -50,13 +48,21 @@ class ModelAnalysis:
     selection: Selection
     target: Target
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return capabilities(self.target)
+
     def op(self, site: Site) -> Op:
         return self.ops[site.nodes[0]]
+
+    def allows(self, name: str) -> bool:
+        """Whether `--skip` and `--only` let this layer or node be changed."""
+        return self.selection.allows(self.graph, name)
 
     def check_globs(self) -> None:
         names = [x.name for group in (self.layers, self.frozen, self.refusals, self.ops) for x in group]
         for pattern in (*self.selection.skip, *self.selection.only):
-            if not any(matches(name, pattern) for name in names):
+            if not _matches(names, pattern):
                 raise UsageError(f"no layer's name matches {pattern!r}: `hssvd-onnx inspect` lists them")
 
     @property
@@ -80,6 +86,6 @@ def analyze(graph: Graph, feed: Feed, target: Target, selection: Selection = Sel
     pinned = deciding_shapes(graph, shapes, [layer.nodes[0] for layer in layers])
     refusals += [Refusal(x.name, x.op, "later shapes depend on its values") for x in layers if x.nodes[0] in pinned]
     layers = [layer for layer in layers if layer.nodes[0] not in pinned]
-    allowed = [layer for layer in layers if selection.allows(layer.name)]
-    frozen = [layer for layer in layers if not selection.allows(layer.name)]
+    allowed = [layer for layer in layers if selection.allows(graph, layer.name)]
+    frozen = [layer for layer in layers if not selection.allows(graph, layer.name)]
     return ModelAnalysis(graph, shapes, ops, allowed, frozen, refusals, selection, target)

@@ -18,7 +18,7 @@ from hssvd_onnx.graph.operators import (
     RECURRENT,
 )
 from hssvd_onnx.graph.trace import Trace
-from hssvd_onnx.targets.base import Kind, Op, Target
+from hssvd_onnx.targets.base import Kind, Op, Target, capabilities
 
 _PAST_KEYS = {"Attention": 4, "com.microsoft.MultiHeadAttention": 6, "com.microsoft.GroupQueryAttention": 3}
 """The operators that take queries, keys and values, each with the place of its cached keys among its inputs."""
@@ -139,7 +139,7 @@ def _other(node: Node, trace: Trace, output: str, fused: bool) -> Op:
 
 def count_parameters(graph: Graph, target: Target) -> int:
     """The values that the deployed file stores, in subgraphs too. An NPU's compiler rebuilds what factors stand for."""
-    folded = [] if target.name == "cpu" else graph.rebuilding
+    folded = graph.rebuilding if capabilities(target).stores_folded_weights else []
     rebuilt = sum(_size(graph, x.output) - sum(_size(graph, name) for name in x.reads) for x in folded)
     bodies = [body for node in graph.nodes for body in nested(node.proto)]
     inner = [t for body in bodies for t in (*body.initializer, *(a.t for node in body.node for a in node.attribute))]

@@ -53,7 +53,7 @@ def run(job: Job, options: OptimizeOptions, strict: bool = True, room: float = 1
     stored, verdict, notes = _stored(job, final, options)
     if strict:
         job.gate.require(verdict)
-    target, measured = final.target, final.target.name == "cpu"
+    target, measured = final.target, final.capabilities.is_this_machine
     reference.session.rest()
     times = (
         time_graphs([reference.graph, stored], final.trace.feed, 0.4 if strict else 0.15) if measured else [None] * 2

@@ -32,7 +32,7 @@ def calibrate(
     progress: Progress,
 ) -> CalibratedModel:
     settings = _settings(method, options)
-    others = [site for site in analysis.others if analysis.selection.allows(site.name)]
+    others = [site for site in analysis.others if analysis.allows(site.name)]
     found = [
         *(layer for layer in analysis.layers if not (layer.groups > 1 and why_not(layer))),
         *(site for site in others if settings.budget == "size" or not isinstance(site, Table)),

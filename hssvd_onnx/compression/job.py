@@ -95,7 +95,7 @@ class Job:
             hoist_token_selection,
             split_low_rank,
         ]
-        if self.original.target.name != "cpu" and not (self.options.flops or self.options.size):
+        if self.original.capabilities.pads_channels and not (self.options.flops or self.options.size):
             rewrites += [pair_columns, rearrange_thin_convolutions]  # these trade MACs for an NPU's time
         return rewrites + self._folds()
 
@@ -130,14 +130,14 @@ class Job:
         return None if self.forgone else outcome
 
     def _is_met(self, budget: str, share: float) -> bool:
-        if budget == "latency" and self.analysis.target.name == "cpu":
+        if budget == "latency" and self.analysis.capabilities.is_this_machine:
             return share == 1 or timed_share(self.original, self.analysis.graph) <= share
         now, whole = (budgets.spent(budget, analysis, analysis.target) for analysis in (self.analysis, self.original))
         return now <= share * whole and (whole > 0 or share == 1)
 
     def _time_kept(self, lossy: ModelAnalysis) -> float:
         """As a share of the exact model's."""
-        if lossy.target.name == "cpu":
+        if lossy.capabilities.is_this_machine:
             return own_share(self.analysis.graph, lossy.graph, lossy.trace.feed)
         exact, now = (budgets.spent("latency", analysis, analysis.target) for analysis in (self.analysis, lossy))
         return now / exact if exact else 1

@@ -186,7 +186,8 @@ class Search:
         fitter = Refit(calibrated, state, self._seed, self._hurried) if refit and self._probes else None
         for curve, option in track(choices, "refitting" if fitter else "rewriting", self._progress):
             if place[curve.names[0]] >= first:
-                curve.build(state, option, fitter)
+                with state.graph.rewriting(curve.names):
+                    curve.build(state, option, fitter)
         state.graph.prune()
         return state.graph
 
@@ -205,7 +206,7 @@ class Search:
         return self._allocators[budget]
 
     def _is_timed(self, budget: str) -> bool:
-        return budget == "latency" and self.calibrated.target.name == "cpu"
+        return budget == "latency" and self.calibrated.capabilities.is_this_machine
 
     def _target(self, budget: str) -> Target:
         return self._timed_target if self._is_timed(budget) else self.calibrated.target

@@ -3,7 +3,8 @@
 import copy
 import hashlib
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,8 @@ class Graph:
         self.producers: dict[str, Node] = {}
         self._readers: dict[str, tuple[Node, ...]] = {}
         self._reshaped: set[str] = set()
+        self._origins: dict[str, tuple[str, ...]] = {}
+        self._rewriting: tuple[str, ...] = ()
         self._places = {name: place for place, node in enumerate(model.graph.node) for name in node.output}
         scopes = [model.graph, *(body for node in model.graph.node for body in nested(node))]
         self._names = {name for scope in scopes for name in (*defined(scope), *(node.name for node in scope.node))}
@@ -129,7 +132,22 @@ class Graph:
             count += 1
             name = f"{stem}_{count}"
         self._names.add(name)
+        if self._rewriting:
+            self._origins[name] = self._rewriting
         return name
+
+    @contextmanager
+    def rewriting(self, layers: Iterable[str]) -> Iterator[None]:
+        """Record that the nodes which are made meanwhile come from these layers."""
+        self._rewriting = tuple(name for layer in layers for name in self.lineage(layer))
+        try:
+            yield
+        finally:
+            self._rewriting = ()
+
+    def lineage(self, name: str) -> tuple[str, ...]:
+        """A node's name, and those of all the layers that rewrites have made it from."""
+        return name, *self._origins.get(name, ())
 
     def store(self, stem: str, value: Array) -> str:
         """Add a constant and return its name."""
@@ -178,7 +196,7 @@ class Graph:
 
     def copy(self) -> "Graph":
         twin = copy.copy(self)
-        for field in ("tensors", "producers", "_readers", "_names", "_reshaped"):
+        for field in ("tensors", "producers", "_readers", "_names", "_reshaped", "_origins"):
             setattr(twin, field, getattr(self, field).copy())
         return twin
 

@@ -109,7 +109,7 @@ def _use(graph: Graph, node: Node, name: str, selection: Selection) -> int | Non
     if node.op in ("MatMul", "Reshape") and graph.is_constant(node.output):  # a factor that a weight is rebuilt from
         return 0
     places = {index for index, read in enumerate(node.inputs) if read == name}
-    if not places or not places <= set(WEIGHT_INPUTS.get(node.op, ())) or not selection.allows(node.name):
+    if not places or not places <= set(WEIGHT_INPUTS.get(node.op, ())) or not selection.allows(graph, node.name):
         return None
     if node.op == "Gather":
         return 0 if not node.attributes.get("axis") and not graph.is_constant(node.inputs[1]) else None

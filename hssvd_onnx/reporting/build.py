@@ -54,7 +54,7 @@ def all_sites(analysis: ModelAnalysis) -> list[Site]:
 
 def obstacle(analysis: ModelAnalysis, site: Site) -> str:
     """Why no budget would factorize a site."""
-    return why_not(site) if analysis.selection.allows(site.name) else "--skip or --only excludes it"
+    return why_not(site) if analysis.allows(site.name) else "--skip or --only excludes it"
 
 
 def describe_layers(

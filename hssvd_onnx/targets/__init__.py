@@ -1,12 +1,23 @@
 """Where a model will run, and what each of its nodes costs there."""
 
 from hssvd_onnx.errors import UsageError, one_of
-from hssvd_onnx.targets.base import Op, Target
+from hssvd_onnx.targets.base import Capabilities, Op, Target, capabilities
 from hssvd_onnx.targets.cpu import Cpu
 from hssvd_onnx.targets.rk3588 import Rk3588
 
 DTYPES = "i8", "fp"
-__all__ = ["DTYPES", "Cpu", "Op", "Rk3588", "Target", "check_dtype", "choose_dtype", "choose_target"]
+__all__ = [
+    "DTYPES",
+    "Capabilities",
+    "Cpu",
+    "Op",
+    "Rk3588",
+    "Target",
+    "capabilities",
+    "check_dtype",
+    "choose_dtype",
+    "choose_target",
+]
 
 
 def choose_dtype(dtype: str | None, images_with_data: bool) -> str:

@@ -7,11 +7,12 @@ from typing import Literal, Protocol, runtime_checkable
 from hssvd_onnx.arrays import Count, Shape
 
 Kind = Literal["conv", "linear", "product", "recurrent", "elementwise", "layout", "lookup"]
+Precision = Literal["i8", "fp"]
 
 
 @dataclass(frozen=True)
 class Op:
-    """The shape of one node. `inputs` and `outputs` may be arrays, to price many ranks at once.
+    """The shape of one node. Its channels and positions may be arrays, to price many options at once.
 
     conv, linear: a product with a weight. product: one between two activations, with a group for each head.
     recurrent: one direction of a native LSTM or GRU, as a product from `[x, h]` to its gates at every step.
@@ -21,9 +22,9 @@ class Op:
     kind: Kind
     inputs: Count
     outputs: Count
-    positions: int
+    positions: Count
     """Pixels, tokens or steps in the output, batch included."""
-    input_positions: int
+    input_positions: Count
     kernel: Shape = ()
     groups: Count = 1
     op_type: str = ""
@@ -44,6 +45,8 @@ class Op:
     """The values that the file holds for its weight, where that is rebuilt from fewer."""
     attention_macs: int = 0
     """Those of the products between heads, in a node that also holds their projections."""
+    precision: Precision | None = None
+    """What it computes in, where that isn't the target's usual type."""
 
     @property
     def taps(self) -> int:
@@ -62,9 +65,21 @@ class Op:
         return self.inputs // self.groups * self.outputs * self.taps * (self.kind not in ("elementwise", "layout"))
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """What the optimizer may assume of a target, besides its times. The defaults describe an NPU."""
+
+    is_this_machine: bool = False
+    """Whether onnxruntime on this machine is the target, so that times are measured and not estimated."""
+    pads_channels: bool = True
+    """Whether a layer with few channels wastes its lanes, so that it pays to move pixels into channels."""
+    stores_folded_weights: bool = True
+    """Whether its compiler multiplies out the factors of a weight, so that they don't shrink the deployed file."""
+
+
 @runtime_checkable
 class Target(Protocol):
-    """Where the model will run."""
+    """Where the model will run. It may also have `capabilities`."""
 
     @property
     def name(self) -> str: ...
@@ -85,3 +100,7 @@ class Target(Protocol):
 
     def runs(self, op_type: str) -> bool:
         """Whether a rewrite may add this operator."""
+
+
+def capabilities(target: Target) -> Capabilities:
+    return getattr(target, "capabilities", Capabilities())

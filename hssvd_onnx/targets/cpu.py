@@ -6,7 +6,7 @@ from hssvd_onnx.arrays import Count
 from hssvd_onnx.graph.operators import (
     VIEWS,
 )
-from hssvd_onnx.targets.base import Op
+from hssvd_onnx.targets.base import Capabilities, Op
 
 _LANES = 16
 _MACS_PER_US = 100e3
@@ -18,6 +18,7 @@ _FUSED = {"Relu", "Clip", "LeakyRelu", "BatchNormalization"}
 
 class Cpu:
     name, rounding, head_step = "cpu", 0.0, 4
+    capabilities = Capabilities(is_this_machine=True, pads_channels=False, stores_folded_weights=False)
 
     def time(self, op: Op) -> Count:
         if op.op_type in VIEWS or (op.fused and op.op_type in _FUSED):

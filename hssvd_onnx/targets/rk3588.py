@@ -20,6 +20,7 @@ _INT8_NOISE = 2e-4
 @dataclass(frozen=True)
 class Rk3588:
     dtype: str = "i8"
+    """The precision of the nodes that don't state their own."""
     name = "rk3588"
     head_step = 16
 
@@ -33,7 +34,7 @@ class Rk3588:
             return 16 * op.input_positions * _blocks(op.inputs, 64)
         if op.kind not in ("conv", "linear"):
             return 0 * op.outputs
-        floor, lanes = (4, 32) if self.dtype == "i8" else (2, 16)
+        floor, lanes = (4, 32) if self._is_int8(op) else (2, 16)
         inputs, outputs = op.inputs // op.groups, op.outputs // op.groups
         dense = np.maximum(op.taps * _blocks(inputs, 32), floor) * _blocks(outputs, lanes) * op.groups
         depthwise = op.taps * _blocks(op.inputs, 2 * lanes)
@@ -44,7 +45,7 @@ class Rk3588:
         )
 
     def ddr_cycles(self, op: Op) -> Count:
-        size = 1 if self.dtype == "i8" else 2
+        size = 1 if self._is_int8(op) else 2
         inputs, outputs = (16 * _blocks(channels * size, 16) for channels in (op.inputs, op.outputs))
         if op.kind in ("conv", "linear", "recurrent"):
             inputs = np.where(op.inputs <= 4, op.inputs * size, inputs)  # an image is read as it is
@@ -66,7 +67,7 @@ class Rk3588:
             return 0 * op.outputs
         if op.kind == "recurrent":  # the input weights act on all steps at once, and the recurrent ones at each step
             hidden = op.outputs // (4 if op.op_type == "LSTM" else 3)
-            step = Op("linear", hidden, op.outputs, 1, 1, activation="sigmoid")
+            step = Op("linear", hidden, op.outputs, 1, 1, activation="sigmoid", precision=op.precision)
             return self.time(replace(op, kind="linear", inputs=op.inputs - hidden)) + op.positions * self.time(step)
         npu = self.npu_cycles(replace(op, kind="linear") if op.kind == "product" else op)
         looked_up = op.outputs * op.positions * (op.activation in _LOOKUP_ACTIVATIONS)
@@ -77,6 +78,9 @@ class Rk3588:
 
     def runs(self, op_type: str) -> bool:
         return op_type not in ("Scan", "Loop", "Einsum")
+
+    def _is_int8(self, op: Op) -> bool:
+        return (op.precision or self.dtype) == "i8"
 
     @staticmethod
     def _adds(op: Op) -> bool:

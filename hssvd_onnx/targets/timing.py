@@ -63,7 +63,7 @@ class TimedCpu(Cpu):
     def __init__(self, candidates: Iterable[Op]) -> None:
         shapes: dict[Op, set[tuple[int, int]]] = {}
         for op in candidates:
-            if op.kind in ("conv", "linear") and np.all(op.groups == 1):
+            if _is_timed(op):
                 sizes = (side.ravel().tolist() for side in np.broadcast_arrays(op.inputs, op.outputs))
                 shapes.setdefault(_geometry(op), set()).update(zip(*sizes, strict=True))
         self._fits = {geometry: self._fit(geometry, sizes) for geometry, sizes in shapes.items()}
@@ -72,11 +72,7 @@ class TimedCpu(Cpu):
         self._scale = float(np.median(ratios or [1]))
 
     def time(self, op: Op) -> Count:
-        if (
-            op.kind in ("conv", "linear")
-            and np.all(op.groups == 1)
-            and (fit := self._fits.get(_geometry(op))) is not None
-        ):
+        if _is_timed(op) and (fit := self._fits.get(_geometry(op))) is not None:
             return sum(weight * term for weight, term in zip(fit, self.terms(op), strict=True))
         return self._scale * super().time(op)
 
@@ -90,6 +86,10 @@ class TimedCpu(Cpu):
         prior = 0.1 * terms.mean(0)
         common = 1 / terms.sum(1).mean()
         return np.asarray(nnls(np.vstack([terms, np.diag(prior)]), np.append(np.ones(len(ops)), prior * common))[0])
+
+
+def _is_timed(op: Op) -> bool:
+    return op.kind in ("conv", "linear") and bool(np.all(op.groups == 1)) and not np.ndim(op.positions)
 
 
 def _geometry(op: Op) -> Op:

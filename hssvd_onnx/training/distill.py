@@ -36,7 +36,7 @@ def distill(
 ) -> tuple[Graph, TrainingReport]:
     """The trained graph, or the student's own if training didn't improve it on onnxruntime."""
     start, graph = time.monotonic(), student.graph
-    if not (names := trainable(graph, student.trace, student.selection.allows)):
+    if not (names := trainable(graph, student.trace, student.allows)):
         raise ModelError("the model has no weights in floating point to train")
     progress("preparing to train", 0, 1)
     labels = None if how.labels is None else Supervision(how.labels, evaluator, data)

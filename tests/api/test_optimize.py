@@ -8,7 +8,7 @@ from graphs import SAMPLES, accuracy, assert_same, decaying, feeds, mlp, model, 
 from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
 
 from hssvd_onnx import BudgetError, DataError, UsageError, optimize, passes, verify
-from hssvd_onnx.targets import Cpu
+from hssvd_onnx.targets import Capabilities, Cpu
 
 CNN, CALIBRATION = SAMPLES / "cnn.onnx", SAMPLES / "calibration.npz"
 
@@ -168,7 +168,7 @@ def test_a_budget_past_the_limit_ends_with_a_sentence_that_says_so(cli):
 @pytest.mark.parametrize(("fixed", "is_lossy"), [(0, True), (1e6, False)])
 def test_a_loss_that_buys_no_speed_is_not_taken(fixed, is_lossy):
     class Counting(Cpu):
-        name = "counting"
+        name, capabilities = "counting", Capabilities()
 
         def time(self, op):
             return op.macs + fixed * (op.op_type == "Relu")

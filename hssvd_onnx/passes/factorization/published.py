@@ -26,7 +26,9 @@ def _offers(
 def hssvd(calibrated: CalibratedModel) -> list[Proposal]:
     """Matrices, kernels and cells, with the weights that read one tensor also joined."""
     settings = calibrated.settings
-    if settings.levels is None and not (settings.budget == "size" and calibrated.target.name == "cpu"):
+    if settings.levels is None and not (
+        settings.budget == "size" and not calibrated.capabilities.stores_folded_weights
+    ):
         if settings.screens:
             return []
         # A second level would add error, and save nothing.
@@ -37,7 +39,7 @@ def hssvd(calibrated: CalibratedModel) -> list[Proposal]:
 
 
 def kcpstack(calibrated: CalibratedModel) -> list[Proposal]:
-    levels = calibrated.settings.levels or [_CP_RANKS if calibrated.target.name == "cpu" else []] * 2
+    levels = calibrated.settings.levels or [[] if calibrated.capabilities.stores_folded_weights else _CP_RANKS] * 2
     calibrated = replace(calibrated, settings=replace(calibrated.settings, levels=levels))
     return [
         partial(_offers, calibrated, [layer], "kcpstack", max(layer.outputs // 2, 1))

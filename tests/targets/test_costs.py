@@ -1,0 +1,36 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from graphs import model
+
+from hssvd_onnx import optimize
+from hssvd_onnx.targets import Capabilities, Cpu, Op, Rk3588
+
+CONV = Op("conv", 64, 96, 400, 400, (3, 3), activation="silu")
+OPS = [CONV, Op("linear", 256, 512, 50, 50), Op("recurrent", 192, 512, 20, 20, op_type="LSTM")]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_nodes_own_precision_overrides_the_targets(op):
+    assert Rk3588("i8").time(replace(op, precision="fp")) == Rk3588("fp").time(op)
+    assert Rk3588("fp").time(replace(op, precision="i8")) == Rk3588("i8").time(op) < Rk3588("fp").time(op)
+
+
+@pytest.mark.parametrize("target", [Cpu(), Rk3588()])
+@pytest.mark.parametrize("op", OPS)
+def test_many_counts_of_positions_are_priced_at_once(target, op):
+    counts = np.array([16, 100, 400])
+    each = [target.time(replace(op, positions=n, input_positions=n)) for n in counts]
+    np.testing.assert_allclose(target.time(replace(op, positions=counts, input_positions=counts)), each)
+    assert each == sorted(set(map(float, each)))
+
+
+@pytest.mark.parametrize("pads_channels", [True, False])
+def test_the_rewrites_for_npus_follow_a_capability_and_not_a_name(pads_channels):
+    class Mine(Rk3588):
+        name, capabilities = "mine", Capabilities(pads_channels=pads_channels)
+
+    text = "(float[1, 3, 64, 64] x) => (float[1, 64, 32, 32] y) { y = Conv<strides=[2,2], pads=[3,3,3,3]>(x, w) }"
+    report = optimize(model(text, w=(64, 3, 7, 7)), target=Mine()).report
+    assert ("rearrange_thin_convolutions" in report.exact) == pads_channels
