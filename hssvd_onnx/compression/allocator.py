@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from hssvd_onnx.arrays import Array, Count
 from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, WidthCandidates
@@ -46,7 +48,7 @@ class _Slot:
     def __init__(
         self, offers: list[LayerCandidates], narrowings: Mapping[str, list[WidthCandidates]], objective: Objective
     ) -> None:
-        self.offers, self.objective = offers, objective
+        self.offers, self.objective, self.names = offers, objective, offers[0].names
         self.options: list[Choice] = [(offer, option) for offer in offers for option in range(len(offer.drift))]
         self.narrowings = list(dict.fromkeys(n for name in offers[0].names for n in narrowings.get(name, ())))
         self.wholes = offers[:1]
@@ -89,35 +91,81 @@ class _Slot:
             self._tables[key] = price, total(self.objective.cost)
         return self._tables[key]
 
-    def best(self, widths: Mapping[WidthCandidates, int], rate: float) -> tuple[Array, Array, Array]:
-        """For each width: the least drift plus price, its cost, and its option."""
+    def best(self, widths: Mapping[WidthCandidates, int], rate: float) -> "_Cover":
+        """The option with the least drift plus price."""
         price, cost = self.table(widths)
         values = self.drift + rate * price
         picks, rows = values.argmin(1), np.arange(len(values))
-        return values[rows, picks], cost[rows, picks], picks
+        return _Cover(values[rows, picks], cost[rows, picks], [self.options[picks[0]]])
 
 
-@dataclass(frozen=True, eq=False)
+class _Cover(NamedTuple):
+    """The best choices for some layers. The first two fields have an entry for each width."""
+
+    value: Array
+    cost: Array
+    choices: list[Choice]
+    """At the first width."""
+
+    def __or__(self, other: "_Cover") -> "_Cover":
+        better = other.value < self.value
+        value, cost = np.where(better, other.value, self.value), np.where(better, other.cost, self.cost)
+        return _Cover(value, cost, other.choices if better[0] else self.choices)
+
+
 class _Cluster:
-    """Layers that either each take an option of their own, or all take a joint one."""
+    """Layers that are linked by joint offers, which may nest or overlap. A choice covers each layer exactly once."""
 
-    singles: list[_Slot]
-    joint: _Slot | None
+    def __init__(self, singles: list[_Slot], joints: Sequence[_Slot] = ()) -> None:
+        self.singles, self.joints = singles, joints
+        place = {slot.names[0]: index for index, slot in enumerate(singles)}
+        self._starting: list[list[tuple[_Slot, frozenset[int]]]] = [[] for _ in singles]
+        for slot in (*singles, *joints):
+            first, *later = sorted(place[name] for name in slot.names)
+            self._starting[first].append((slot, frozenset(later)))
 
-    def best(self, widths: Mapping[WidthCandidates, int], rate: float) -> tuple[Array, Array, list[Choice]]:
-        """For each width the least drift plus price, and its cost; and the choices at the first width."""
-        results = [slot.best(widths, rate) for slot in self.singles]
-        value, cost = (sum(result[part] for result in results) + np.zeros(1) for part in (0, 1))
-        choices = [slot.options[result[2][0]] for slot, result in zip(self.singles, results, strict=True)]
-        if self.joint is None:
-            return value, cost, choices
-        joint_value, joint_cost, picks = self.joint.best(widths, rate)
-        better = joint_value < value
-        choices = [self.joint.options[picks[0]]] if better[0] else choices
-        return np.where(better, joint_value, value), np.where(better, joint_cost, cost), choices
+    def best(self, widths: Mapping[WidthCandidates, int], rate: float) -> _Cover:
+        """Dynamic programming along the layers, where a state is the set of later ones that are already covered."""
+        if not self.joints:
+            return self.singles[0].best(widths, rate)
+        covers = {frozenset[int](): _Cover(np.zeros(1), np.zeros(1), [])}
+        for index, slots in enumerate(self._starting):
+            options = [(slot.best(widths, rate), later) for slot, later in slots]
+            previous, covers = covers, {}
+            for covered, cover in previous.items():
+                steps = [(covered - {index}, cover)]
+                if index not in covered:
+                    steps = [
+                        (covered | later, _Cover(cover.value + x.value, cover.cost + x.cost, cover.choices + x.choices))
+                        for x, later in options
+                        if covered.isdisjoint(later)
+                    ]
+                for state, step in steps:
+                    covers[state] = covers[state] | step if state in covers else step
+        return covers[frozenset()]
+
+
+def _clusters(slots: Mapping[tuple[str, ...], _Slot]) -> list[_Cluster]:
+    singles = {names[0]: slot for names, slot in slots.items() if len(names) == 1}
+    joints = [slot for names, slot in slots.items() if len(names) > 1]
+    linked = DisjointSet(singles)
+    for slot in joints:
+        slot.wholes = [singles[name].offers[0] for name in slot.names]
+        for name in slot.names:
+            linked.merge(slot.names[0], name)
+    members: dict[str, list[_Slot]] = {}
+    for slot in (*joints, *singles.values()):
+        members.setdefault(linked[slot.names[0]], []).append(slot)
+    clusters = [
+        _Cluster([x for x in group if len(x.names) == 1], [x for x in group if len(x.names) > 1])
+        for group in members.values()
+    ]
+    return sorted(clusters, key=lambda cluster: bool(cluster.joints))
 
 
 class Allocator:
+    """Each layer needs an offer of its own, whose first option leaves it whole."""
+
     def __init__(self, curves: Sequence[Candidates], objective: Objective) -> None:
         self._narrowings = [curve for curve in curves if isinstance(curve, WidthCandidates)]
         claims: dict[tuple[str, ...], list[LayerCandidates]] = {}
@@ -128,15 +176,7 @@ class Allocator:
             for name in narrowing.names:
                 by_layer.setdefault(name, []).append(narrowing)
         self._slots = {names: _Slot(offers, by_layer, objective) for names, offers in claims.items()}
-        joint = {name: names for names in claims if len(names) > 1 for name in names}
-        self._clusters = []
-        for names, slot in self._slots.items():
-            if len(names) > 1:
-                singles = [self._slots[name,] for name in names]
-                slot.wholes = [single.offers[0] for single in singles]
-                self._clusters.append(_Cluster(singles, slot))
-            elif names[0] not in joint:
-                self._clusters.append(_Cluster([slot], None))
+        self._clusters = _clusters(self._slots)
         self._touched: dict[WidthCandidates, list[_Cluster]] = {narrowing: [] for narrowing in self._narrowings}
         for cluster in self._clusters:
             for narrowing in {narrowing for slot in cluster.singles for narrowing in slot.narrowings}:
@@ -178,7 +218,7 @@ class Allocator:
                 if (extra := cost[0] - picks[cluster][0][0]) <= slack:
                     picks[cluster], slack = (cost, choices), slack - extra
         # With few layers, the options that a rate can reach may be far apart. Those between them still beat waste.
-        for cluster in (cluster for cluster in self._clusters if not cluster.joint and slack > _WASTE * self._cost):
+        for cluster in (cluster for cluster in self._clusters if not cluster.joints and slack > _WASTE * self._cost):
             (slot,), spent = cluster.singles, picks[cluster][0][0]
             price, cost = (table[0] for table in slot.table(widths))
             best = int(np.where(np.isfinite(price) & (cost <= spent + slack), slot.drift, np.inf).argmin())
