@@ -1,5 +1,6 @@
 """`sweep`: one calibration, and a model for each of many budgets."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ from hssvd_onnx.options import OptimizeOptions
 from hssvd_onnx.reporting.schema import Point, Report, Sweep
 from hssvd_onnx.system.files import check_outputs, is_replaceable
 from hssvd_onnx.system.progress import Progress, silent
+
+_log = logging.getLogger(__name__)
 
 SHARES = 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2
 _BUDGETS = "flops", "size", "latency"
@@ -47,6 +50,7 @@ def sweep(
         try:
             result = optimize.run(job, chosen, strict=False)
         except BudgetError as error:
+            _log.info("no model at the share %g: %s", share, error)
             points.append(Point(share, None, None, str(error)))
             continue
         if paths:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
-from hssvd_onnx.graph.runtime import Session, describe, parallel
+from hssvd_onnx.graph.runtime import Session, describe
+from hssvd_onnx.system.threads import parallel
 
 
 class ActivationCache:

@@ -4,9 +4,9 @@ A file's name is a hash of all that went into it. Any file may be deleted at any
 """
 
 import hashlib
+import logging
 import zipfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +20,9 @@ from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.linalg.moments import Weighting
 from hssvd_onnx.system.files import atomic
+from hssvd_onnx.system.logs import Tolerating
+
+_log = logging.getLogger(__name__)
 
 MOST_BYTES = 2**32
 _FORMAT = 2
@@ -35,15 +38,16 @@ def cache_path(folder: Path, graph: Graph, layers: Sequence[Site], samples: Sequ
 
 def cached(path: Path, layers: Sequence[Site], gather: Callable[[], Statistics]) -> Statistics:
     with (
-        suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+        Tolerating(_log, "no cached statistics are used", OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
         np.load(path, allow_pickle=False) as archive,
     ):
         statistics = _unpacked(dict(archive), layers)
         path.touch()
+        _log.info("reusing the statistics in %s", path)
         return statistics
     arrays = _packed(statistics := gather(), layers)
     size = sum(value.nbytes for value in arrays.values())
-    with suppress(OSError, UsageError):  # a full or read-only disk costs only the next run's time
+    with Tolerating(_log, "the statistics are not cached", OSError, UsageError):
         path.parent.mkdir(parents=True, exist_ok=True)
         if size < MOST_BYTES:
             for old in sorted(

@@ -1,8 +1,8 @@
 """What each layer reads, and how much an error in what it writes matters."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -17,9 +17,13 @@ from hssvd_onnx.data.padding import Padding
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.graph.runtime import Session, parallel
+from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.linalg.moments import Moments, Weighting, by_group
+from hssvd_onnx.system.logs import Tolerating
 from hssvd_onnx.system.progress import Progress, track
+from hssvd_onnx.system.threads import parallel
+
+_log = logging.getLogger(__name__)
 
 _ROWS = 4096, 16384
 _TEMPER, _FLOOR = 0.75, 0.2
@@ -166,6 +170,7 @@ def _accumulate(
             reverse, only = _differentiate(graph, tensors, judged, samples, forward, provider)
         except ModelError as error:
             failure = str(error)
+            _log.info("going on without gradients: %s", failure)
     accumulators = [_Accumulator(layer, len(samples), evaluator.data.padding) for layer in layers]
 
     def observe(index: int) -> list[tuple[Array, _Rows]]:
@@ -173,7 +178,8 @@ def _accumulate(
         values, gradients = feed | forward(feed), {}
         outputs = {name: values[name] for name in judged}
         if reverse and only in (None, _shapes(feed)):
-            with suppress(ModelError):  # an inner size that the examples all shared may differ in this sample
+            # An inner size that the examples all shared may differ in this sample.
+            with Tolerating(_log, f"sample {index} gets no gradients", ModelError):
                 gradients = reverse(values, evaluator.cotangents(feed, outputs, rng))
         emphasis = evaluator.emphasis(feed, outputs) if steered else 1
         return [a.observe(values, gradients.get(a.layer.output), emphasis, rng) for a in accumulators]
@@ -212,7 +218,8 @@ def _differentiate(
         return build(
             {*range(min(len(samples), 4)), *np.argmin(shapes, 0).tolist(), *np.argmax(shapes, 0).tolist()}
         ), None
-    except ModelError:
+    except ModelError as error:
+        _log.info("one reverse graph can't serve all shapes of sample: %s", error)
         ((commonest, count),) = Counter(shapes).most_common(1)
         if not _LEAST_GRADIENTS <= count < len(shapes):
             raise

@@ -18,12 +18,12 @@ from hssvd_onnx.compression.sensitivity import SensitivityProbes
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.errors import BudgetError
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.graph.runtime import parallel
 from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, WidthCandidates
 from hssvd_onnx.passes.factorization.low_rank import Whole
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.system.progress import Progress, track
+from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.targets.base import Target
 from hssvd_onnx.targets.timing import TimedCpu, time_graphs
 

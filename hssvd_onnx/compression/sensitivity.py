@@ -12,10 +12,10 @@ from hssvd_onnx.calibration.activations import ActivationCache
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.compression.allocator import Choice
 from hssvd_onnx.drift.evaluator import DriftEvaluator
-from hssvd_onnx.graph.runtime import parallel
 from hssvd_onnx.passes.candidates import Candidates, WidthCandidates
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.system.progress import Progress, track
+from hssvd_onnx.system.threads import parallel
 
 MAX_PROBES = 96
 """In one round. A probe runs the rest of the model, so probing every layer of a deep one would be quadratic."""

@@ -1,23 +1,28 @@
 """Which axis counts samples. An axis is the batch only if a joined run gives what separate runs do."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from hssvd_onnx.arrays import Array, Feed
-from hssvd_onnx.errors import ModelError
+from hssvd_onnx.errors import ModelError, one_line
+
+_log = logging.getLogger(__name__)
 
 
 def are_independent(run: Callable[[Feed], Feed], parts: Sequence[Feed], axes: Mapping[str, int]) -> bool:
     """Whether feeds can be joined along these axes of their inputs, without changing each other's outputs."""
     try:
         apart = list(map(run, parts))
-    except ModelError:
+    except ModelError as error:
+        _log.info("the samples don't run apart: %s", one_line(error))
         return False
     joined = parts[0] | {name: np.concatenate([part[name] for part in parts], axis) for name, axis in axes.items()}
     try:
         together = run(joined)
-    except ModelError:  # the model takes one sample at a time, whatever it declares
+    except ModelError as error:
+        _log.info("the model takes one sample at a time, whatever it declares: %s", one_line(error))
         return not any(axes.values())
     tensors = {name: value for name, value in together.items() if isinstance(value, np.ndarray)}
     return all(_is_joined(value, [outputs[name] for outputs in apart]) for name, value in tensors.items())

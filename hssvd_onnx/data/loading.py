@@ -1,5 +1,6 @@
 """From what a user gives as calibration data to the samples that fits and checks use."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from hssvd_onnx.data.views import find_views
 from hssvd_onnx.errors import DataError, ModelError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session
+
+_log = logging.getLogger(__name__)
 
 
 def load_data(
@@ -39,6 +42,9 @@ def load_data(
         data = replace(data, padding=find_padding(session, data.fit), views=find_views(session, data.fit))
     except ModelError as error:
         raise DataError(f"the data doesn't fit the model: {error}") from error
+    _log.info("read %d samples, of which %d differ and %d are held out", data.read, data.count, len(data.held_out))
+    if data.padding:
+        _log.info("%r %s padding", data.padding.source, "marks" if data.padding.proved else "may mark")
     if data.padding and (trimmed := trimmer(graph, session, data.padding, data.fit)):
         fit, held_out = (Samples.of(map(trimmed, part)) for part in (data.fit, data.held_out))
         return replace(data, fit=fit, held_out=held_out)

@@ -1,7 +1,7 @@
 """Padding: the positions whose inputs can be changed without moving the other positions' outputs."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,9 +9,12 @@ import numpy as np
 
 from hssvd_onnx.arrays import Array, Feed, Shape, is_float
 from hssvd_onnx.data.batching import is_close
-from hssvd_onnx.errors import ModelError
+from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph, declared_shape
 from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.system.logs import Tolerating
+
+_log = logging.getLogger(__name__)
 
 _SEEN, _TRIED = 64, 3
 
@@ -45,7 +48,7 @@ def find_padding(session: Session, samples: Sequence[Feed]) -> Padding | None:
         tried = sorted(partly, key=lambda feed: abs(padding.real(feed).mean() - 0.5))[:_TRIED]
         if not tried:
             continue
-        with suppress(ModelError):
+        with Tolerating(_log, f"{padding.source!r} is not proved to mark padding", ModelError):
             if found := _proved(padding, session, tried):
                 return found
         if suspected is None and all(_is_filled(padding, feed) for feed in tried):
@@ -188,7 +191,8 @@ def trimmer(graph: Graph, session: Session, padding: Padding, samples: Sequence[
     sample = min(samples[:16], key=lambda feed: float(padding.real(feed).mean()))
     try:
         padded, cut = session(sample), session(trimmed(sample))
-    except ModelError:
+    except ModelError as error:
+        _log.info("the padding can't be cut off: %s", one_line(error))
         return None
     for name, value in cut.items():
         if not is_float(value) or not is_close(value, padded[name][tuple(map(slice, value.shape))]):

@@ -1,5 +1,6 @@
 """More views of a set of images: for fits, which would learn the few objects in it, and to steady the drift's bound."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -9,8 +10,11 @@ from PIL import Image
 
 from hssvd_onnx.arrays import Array, Feed, is_float
 from hssvd_onnx.data.images import channel_axis
-from hssvd_onnx.errors import ModelError
-from hssvd_onnx.graph.runtime import Session, parallel
+from hssvd_onnx.errors import ModelError, one_line
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.system.threads import parallel
+
+_log = logging.getLogger(__name__)
 
 FOLDS = 6
 """A refit checks itself on every sixth sample. The views of one image are a multiple of that apart."""
@@ -88,7 +92,8 @@ def find_views(session: Session, samples: Sequence[Feed]) -> Views | None:
             np.median(np.linalg.norm(plain - gists(lambda feed: views.shifted(feed, 0)), axis=1)) <= _SAME * usual  # noqa: B023
             for views in (Views(name, axis), Views(name, axis, mirrors=True))
         )
-    except (ModelError, ValueError):  # its outputs have no fixed size
+    except (ModelError, ValueError) as error:
+        _log.info("no views of the pictures are used, since their outputs can't be compared: %s", one_line(error))
         return None
     return Views(name, axis, bool(mirrors)) if shifts else None
 

@@ -1,5 +1,6 @@
 """Comparing other models' outputs with the original's: the verdict on held-out samples, and the loss that steers."""
 
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,8 +20,11 @@ from hssvd_onnx.drift.tally import BROKEN, Tally, is_broken
 from hssvd_onnx.drift.traits import OutputTraits
 from hssvd_onnx.errors import DataError
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.graph.runtime import Session, parallel
+from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import trace
+from hssvd_onnx.system.threads import parallel
+
+_log = logging.getLogger(__name__)
 
 Step = tuple[Feed, Feed, Feed]
 """Inputs, the original's outputs, and the new ones."""
@@ -61,6 +65,8 @@ class DriftEvaluator:
                 reading.metrics += further_metrics(graph, reading, reading.traits.name in self.thin, traits)
         for output in outputs:
             output.release()
+        for reading in self.readings:
+            _log.info("the output %r is judged as %s", reading.traits.name, ", ".join(x.kind for x in reading.all))
         self.metrics = [metric for reading in self.readings for metric in reading.all]
 
     @property

@@ -17,7 +17,8 @@ from hssvd_onnx.drift.traits import OutputTraits
 from hssvd_onnx.errors import DataError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.operators import LINEAR
-from hssvd_onnx.graph.runtime import Session, parallel
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.system.threads import parallel
 
 _INSIST = "if the data is right, give --trust-data"
 _SAMPLES = 32

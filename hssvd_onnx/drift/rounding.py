@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hssvd_onnx.arrays import Array, Feed, is_float
-from hssvd_onnx.graph.runtime import parallel
+from hssvd_onnx.system.threads import parallel
 
 Run = Callable[[Feed], Feed]
 

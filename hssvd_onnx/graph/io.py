@@ -1,9 +1,9 @@
 """Reading and writing model files."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
 
@@ -17,6 +17,9 @@ from hssvd_onnx.graph.graph import Graph, without
 from hssvd_onnx.graph.node import bodies, nested
 from hssvd_onnx.graph.operators import holds_layers
 from hssvd_onnx.system.files import SIGNATURE_BYTES, atomic, signed
+from hssvd_onnx.system.logs import Tolerating
+
+_log = logging.getLogger(__name__)
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 MAX_DEPTH, MAX_NODES, MAX_VALUES = 24, 500_000, 16 * 10**9
@@ -129,7 +132,7 @@ def save_model(model: onnx.ModelProto, path: Path, sign: bool = False) -> None:
 def _data_name(path: Path) -> str:
     """One that is free, or that holds the weights of the model being replaced."""
     replaced = []
-    with suppress(ModelError):
+    with Tolerating(_log, "no model is being replaced, so its data takes a free name", ModelError):
         replaced = model_files(path)
     names = (f"{path.name}{f'.{number}' if number > 1 else ''}.data" for number in count(1))
     return next(name for name in names if path.with_name(name) in replaced or not os.path.lexists(path.with_name(name)))

@@ -1,14 +1,12 @@
 """Running a graph, or any slice of it, on onnxruntime."""
 
-import os
+import logging
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx
 import onnxruntime as ort
@@ -21,9 +19,8 @@ from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.noise import RANDOM, fixed_noise
 from hssvd_onnx.system.memory import release
 
-T = TypeVar("T")
-U = TypeVar("U")
-CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
+_log = logging.getLogger(__name__)
+
 _PROVIDERS = {"cpu": ["CPUExecutionProvider"], "cuda": ["CUDAExecutionProvider", "CPUExecutionProvider"]}
 _INLINE_BYTES = 4096  # shape inference reads small constants, so they stay in the proto
 
@@ -115,7 +112,8 @@ def _starts(providers: list[str]) -> bool:
         with warnings.catch_warnings(), redirect_stdout(None):
             warnings.simplefilter("ignore")
             session = ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options, providers)
-    except Exception:  # onnxruntime's errors have no common base
+    except Exception as error:  # onnxruntime's errors have no common base
+        _log.info("%s can't start: %s", providers[0], one_line(error))
         return False
     return providers[0] in session.get_providers()
 
@@ -164,16 +162,3 @@ def describe(name: str, values: Sequence[Any]) -> onnx.ValueInfoProto:
     if len(set(map(len, shapes))) == 1:
         shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(first.dtype), shape)
-
-
-def parallel(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """`map` on every core, in order, holding only a few results at a time."""
-    with ThreadPoolExecutor(CORES) as pool:
-        pending: deque[Future[U]] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2 * CORES:
-                yield pending.popleft().result()
-                release()
-        while pending:
-            yield pending.popleft().result()

@@ -1,7 +1,7 @@
 """True shapes, found by running the graph once: files declare wrong ones, and inference gives up on dynamic ones."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,9 @@ from hssvd_onnx.graph.operators import (
     SHAPE_ONLY,
 )
 from hssvd_onnx.graph.runtime import Session, extract
+from hssvd_onnx.system.logs import Tolerating
+
+_log = logging.getLogger(__name__)
 
 _SMALL = 16
 _OTHER_SIZES = 48, 32, 256, 3
@@ -131,7 +134,7 @@ def synthetic_feed(
 def synthetic_feeds(graph: Graph, session: Session, shapes: Mapping[str, Shape], count: int) -> list[Feed]:
     """Made-up inputs that the model is known to run on."""
     for size in (0, *_OTHER_SIZES):
-        with suppress(ModelError):
+        with Tolerating(_log, "the guessed input sizes don't run, so others are tried", ModelError):
             feeds = [synthetic_feed(graph, shapes, seed, size=size) for seed in range(count)]
             outputs = session(feeds[0])
             if any(is_float(value) and np.isnan(value).any() for value in outputs.values()):  # as after a logarithm

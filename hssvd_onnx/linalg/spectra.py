@@ -1,5 +1,6 @@
 """The one eigenproblem behind every form: the subspace that keeps most of a signal, as a metric judges it."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -9,6 +10,8 @@ from scipy import linalg
 
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.linalg.moments import damped
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ def root(matrix: Array) -> Array:
         try:
             return np.asarray(linalg.cholesky(matrix, check_finite=False))
         except linalg.LinAlgError:
+            _log.debug("a matrix is not positive definite with a damping of %g", share)
             if share > 10:
                 raise
             matrix, share = damped(matrix, share), share * 10

@@ -11,11 +11,11 @@ from hssvd_onnx.calibration.activations import ActivationCache
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.calibration.statistics import draw
 from hssvd_onnx.data.views import FOLDS
-from hssvd_onnx.graph.runtime import parallel
 from hssvd_onnx.linalg.moments import by_group
 from hssvd_onnx.linalg.regression import Regression
 from hssvd_onnx.linalg.selection import narrowed
 from hssvd_onnx.passes.state import RewriteState
+from hssvd_onnx.system.threads import parallel
 
 _MEMORY = 2**30
 """Bytes of activations in flight, and a quarter of it for one layer's patches."""

@@ -1,14 +1,17 @@
 """What code on the board needs to know about a model, in the forms that sherpa-onnx and Ultralytics read."""
 
 import ast
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from hssvd_onnx.errors import UsageError
+from hssvd_onnx.errors import UsageError, one_line
 from hssvd_onnx.system.files import is_replaceable
+
+_log = logging.getLogger(__name__)
 
 CUSTOM_STRING_BYTES = 1023
 _PARSED = ("names", "imgsz", "stride", "batch", "kpt_shape", "args", "channels", "end2end")
@@ -65,6 +68,7 @@ def _parsed(text: str) -> Any:
     try:
         value = ast.literal_eval(text)
         yaml.safe_dump(value)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, yaml.YAMLError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, yaml.YAMLError) as error:
+        _log.info("a metadata value is not a Python literal, and stays text: %s", one_line(error))
         return text
     return value

@@ -1,5 +1,6 @@
 """Finding or building a Python that has rknn-toolkit2, whose pins clash with ours and which is proprietary."""
 
+import logging
 import os
 import platform
 import re
@@ -9,8 +10,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from hssvd_onnx.errors import ToolkitError, UsageError
+from hssvd_onnx.errors import ToolkitError, UsageError, one_line
 from hssvd_onnx.system.files import cache_folder
+
+_log = logging.getLogger(__name__)
 
 DEFAULT_VERSION = "2.3.2"
 """The release whose runtime most boards have."""
@@ -54,7 +57,8 @@ def _installed(python: str) -> str:
     script = "from importlib.metadata import version; print(version('rknn-toolkit2'))"
     try:
         return subprocess.run([python, "-c", script], capture_output=True, text=True, check=False).stdout.strip()
-    except OSError:
+    except OSError as error:
+        _log.info("an interpreter can't be started: %s", one_line(error))
         return ""
 
 

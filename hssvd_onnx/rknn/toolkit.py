@@ -1,6 +1,7 @@
 """Running the toolkit in a subprocess, and reading its layer table."""
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -9,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,10 @@ import numpy as np
 
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.errors import ModelError, ToolkitError
+from hssvd_onnx.system.logs import Tolerating
+from hssvd_onnx.system.threads import thread_limit
+
+_log = logging.getLogger(__name__)
 
 _ROW = re.compile(r"\]\s+\d+\s+(\w+)\s+(\w+)\s+(NPU|CPU|GPU)\s.*?\s(\d+)/(\d+)/(\d+)\s+\d+\s*(.*)")
 _UNLOWERED = re.compile(r"No lowering found for: (.*?), node type = (\w+)")
@@ -83,6 +88,8 @@ class Toolkit:
         worker = shutil.copy(Path(__file__).with_name("worker.py"), self._folder)
         # Our packages must not shadow the toolkit's, and its temporary files should go when the folder does.
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        if threads := thread_limit():
+            environment |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
         with (self._folder / "toolkit.log").open("w") as log:
             return subprocess.Popen(
                 [self._python, "-u", worker],
@@ -97,7 +104,7 @@ class Toolkit:
 
     def _ask(self, request: Mapping[str, str]) -> None:
         assert self._process.stdin
-        with suppress(BrokenPipeError):  # it has ended, as the wait will say
+        with Tolerating(_log, "the toolkit has ended", BrokenPipeError):
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
         self._wait()
 

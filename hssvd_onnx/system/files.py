@@ -1,15 +1,19 @@
 """Writing outputs: whole or not at all, and never over an input or over a file that the user didn't name."""
 
 import hashlib
+import logging
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from hssvd_onnx.errors import UsageError
+from hssvd_onnx.system.logs import Tolerating
+
+_log = logging.getLogger(__name__)
 
 _MARK = b"# hssvd-onnx sha256 "
 SIGNATURE_BYTES = len(_MARK) + 64 + 1
@@ -57,7 +61,8 @@ def _move_out(folder: Path, path: Path) -> None:
         place = _followed(path.parent / file.name)
         if place.exists():
             old = place.stat()
-            with suppress(AttributeError, PermissionError):  # Windows has no owners, and only root may give files away
+            # Windows has no owners, and only root may give files away.
+            with Tolerating(_log, f"{place} can't keep its owner", AttributeError, PermissionError):
                 os.chown(file, old.st_uid, old.st_gid)
             shutil.copymode(place, file)
         if place.parent.samefile(path.parent):
@@ -76,7 +81,7 @@ def is_replaceable(path: Path) -> bool:
     """Whether nothing is there, or a file that is as we wrote it."""
     if not path.is_file():
         return not os.path.lexists(path)
-    with suppress(OSError):
+    with Tolerating(_log, f"{path} is taken for someone else's", OSError):
         content = path.read_bytes()
         return signed(content[:-SIGNATURE_BYTES])[-SIGNATURE_BYTES:] == content[-SIGNATURE_BYTES:]
     return False

@@ -1,5 +1,6 @@
 """What a student learns from: batches of inputs with the original's answers, and the loss on them."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,12 +11,15 @@ from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.metrics import Features
 from hssvd_onnx.drift.rounding import relative_change
-from hssvd_onnx.errors import ModelError
+from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.graph.runtime import Session, parallel
+from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import Trace, trace
+from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.training.augment import views
 from hssvd_onnx.training.labels import Supervision
+
+_log = logging.getLogger(__name__)
 
 FEW = 4096
 """With fewer samples than this, images are varied and an inner tensor is matched too."""
@@ -128,7 +132,8 @@ def _joins(session: Session, pair: list[Feed]) -> bool:
     try:
         apart = _joined(list(map(session, pair)))
         return len(pair) == 2 and relative_change(lambda _: apart, session, [_joined(pair)]) < 1e-3
-    except (ModelError, ValueError):
+    except (ModelError, ValueError) as error:
+        _log.info("samples can't be joined into batches: %s", one_line(error))
         return False
 
 

@@ -13,9 +13,10 @@ from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.rounding import relative_change
 from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.graph.runtime import Session, parallel
+from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.options import TrainingOptions
 from hssvd_onnx.system.progress import Progress
+from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.training.batches import DistillationData
 from hssvd_onnx.training.interpreter import Network
 from hssvd_onnx.training.labels import Supervision

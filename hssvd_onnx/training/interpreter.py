@@ -1,7 +1,7 @@
 """An ONNX graph as a differentiable function of its stored tensors."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,10 @@ from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.system.logs import Tolerating
 from hssvd_onnx.training.torch_ops import RULES
+
+_log = logging.getLogger(__name__)
 
 Values = dict[str, Any]
 
@@ -57,8 +60,9 @@ class Network:
             return self._body(node, "then_branch" if inputs[0] else "else_branch", values, [])
         if node.op == "Scan" and not any([*get("scan_input_axes", []), *get("scan_output_axes", [])]):
             return self._scan(node, values, inputs)
-        if node.op in RULES and any(isinstance(x, Tensor) and x.is_floating_point() for x in inputs):
-            with suppress(NotImplementedError):
+        has_rule = node.op in RULES and node not in self._sessions
+        if has_rule and any(isinstance(x, Tensor) and x.is_floating_point() for x in inputs):
+            with Tolerating(_log, f"{node} runs on onnxruntime, and passes no gradient", NotImplementedError):
                 return RULES[node.op](node, self._opset, *inputs)
         return self._on_runtime(node, values)
 
