@@ -1,6 +1,7 @@
 """The errors that callers can act on. Each message is one line that names the cause."""
 
 from collections.abc import Collection
+from difflib import get_close_matches
 
 
 class HssvdError(Exception):
@@ -11,6 +12,10 @@ class HssvdError(Exception):
 
 class UsageError(HssvdError):
     """An option is out of range, or contradicts another."""
+
+
+class UnknownOptionError(UsageError, TypeError):
+    """A function was given a keyword that it doesn't take."""
 
 
 class ModelError(HssvdError):
@@ -39,4 +44,10 @@ def one_line(error: BaseException) -> str:
 
 def one_of(option: str, value: str, allowed: Collection[str]) -> None:
     if value not in allowed:
-        raise UsageError(f"{option} is one of {', '.join(allowed)}, not {value!r}")
+        raise UsageError(f"{option} is one of {', '.join(allowed)}, not {value!r}{nearest(value, allowed)}")
+
+
+def nearest(typo: str, known: Collection[str]) -> str:
+    """The end of a message that suggests the likeliest name, or nothing if none is close."""
+    matches = get_close_matches(str(typo), known, 1)
+    return f": did you mean {matches[0]!r}?" if matches else ""

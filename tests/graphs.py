@@ -7,17 +7,17 @@ import onnx
 import onnxruntime as ort
 from onnx import numpy_helper
 
-from hssvd_onnx.analysis.model import analyze
 from hssvd_onnx.compression.calibrate import calibrate
-from hssvd_onnx.compression.methods import METHODS
+from hssvd_onnx.compression.context import make_context
+from hssvd_onnx.compression.methods import choose_method
+from hssvd_onnx.compression.reference import Reference
 from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.options import OptimizeOptions
+from hssvd_onnx.options import CompressionOptions
+from hssvd_onnx.passes import Match
 from hssvd_onnx.passes.state import RewriteState
-from hssvd_onnx.system.progress import silent
-from hssvd_onnx.targets import Cpu
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 
@@ -83,10 +83,17 @@ def ops(proto):
     return [node.op_type for node in proto.graph.node]
 
 
+def context_of(proto, samples, budget="size", **options):
+    """One whose evaluator both learns from these samples and measures on them."""
+    method = choose_method(CompressionOptions(**options), budget)
+    evaluator = evaluator_of(proto, samples)
+    reference = Reference(load_graph(proto), 0, evaluator.session, {}, samples[0], samples[:4], evaluator, None)
+    return make_context(reference, method)
+
+
 def calibrated(proto, samples, target=None):
-    graph = load_graph(proto)
-    scene = analyze(graph, samples[0], target or Cpu())
-    return calibrate(scene, METHODS["auto"], evaluator_of(proto, samples), OptimizeOptions(size=0.5), silent)
+    context = context_of(proto, samples, target=target or "cpu")
+    return calibrate(context, context.original)
 
 
 def evaluator_of(proto, samples, **kinds):
@@ -96,7 +103,7 @@ def evaluator_of(proto, samples, **kinds):
 
 
 def proposed(module, found):
-    return [curve for proposal in module.proposals(found) for curve in proposal()]
+    return [curve for match in module.find(found) if isinstance(match, Match) for curve in match.apply()]
 
 
 def built(found, curve, *ranks):

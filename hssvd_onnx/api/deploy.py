@@ -4,18 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hssvd_onnx.api import optimize
-from hssvd_onnx.api.export import Exporter, ExportOptions, ExportReport
-from hssvd_onnx.compression.job import Job, reference_for
-from hssvd_onnx.data.readers import Calibration
+from hssvd_onnx.api.optimize import OptimizeResult, describe
+from hssvd_onnx.compression import stages
+from hssvd_onnx.compression.context import Context, make_context, read
+from hssvd_onnx.compression.methods import choose_method
+from hssvd_onnx.compression.stages import WorkingModel
 from hssvd_onnx.drift.results import excess, over_limit
 from hssvd_onnx.errors import UsageError
-from hssvd_onnx.graph.io import load_graph, model_files, save_model
-from hssvd_onnx.options import OptimizeOptions
+from hssvd_onnx.graph.io import model_files, save_model
+from hssvd_onnx.options import (
+    OptimizeArguments,
+)
 from hssvd_onnx.reporting.schema import Report
 from hssvd_onnx.rknn.build import Build
+from hssvd_onnx.rknn.exporter import Exporter
+from hssvd_onnx.rknn.options import ExportOptions
+from hssvd_onnx.rknn.report import ExportReport
 from hssvd_onnx.system.files import check_outputs, is_replaceable
-from hssvd_onnx.system.progress import Progress
+from hssvd_onnx.system.threads import limit_threads
 
 
 @dataclass(frozen=True)
@@ -26,39 +32,24 @@ class Deployment:
 
 
 def deploy(
-    source: Path,
-    output: Path,
-    calibration: Calibration,
-    options: OptimizeOptions,
-    how: ExportOptions,
-    progress: Progress,
-    announce: Callable[[str], None],
+    arguments: OptimizeArguments, source: Path, output: Path, how: ExportOptions, announce: Callable[[str], None]
 ) -> Deployment:
-    """Write `output`, its metadata, and the same model in floating point beside it."""
+    """Write `output`, its metadata, and the same model in floating point beside it. `source` is the model's file."""
     inputs = model_files(source)
-    options = replace(options, checkpoint=_onnx_path(output, inputs))
+    method = choose_method(replace(arguments, checkpoint=_onnx_path(output, inputs)), arguments.budget_name)
     how.check_files(output, [source])
-    reference = reference_for(source, calibration, options, progress, exporting=True)
-    exporter, results = Exporter(reference, output, how, progress, announce), []
+    results: list[OptimizeResult] = []
 
     def attempt(dtype: str) -> Build:
-        job = Job(reference, replace(options, dtype=dtype), progress)
-        # Rounding may be in trouble by itself, and it takes its part of the limit.
-        exact = exporter.build(job.analysis.graph, dtype) if dtype == "i8" else None
-        room = 1 - excess(exact.drifts) if exact else 1
-        if exact and room < 0:
-            return exact
-        for share in (room, room / 3, 0) if job.searches else (1,):
-            results.append(result := optimize.run(job, job.options, room=share))
-            is_lossy = result.report.training or any(layer.form != "whole" for layer in result.report.layers)
-            if exact and not is_lossy:
-                return exact
-            build = exporter.build(load_graph(result.model), dtype, conversion_only=not options.limits_drift)
-            if excess(build.enforced) <= 1 or not is_lossy:
-                break
+        result, build = _optimize_and_build(make_context(reference, method, dtype), arguments.share, exporter)
+        if result:
+            results.append(result)
         return build
 
-    exported = exporter.deliver(attempt)
+    with limit_threads(arguments.threads):
+        reference = read(source, arguments.calibration, method, exporting=True)
+        exporter = Exporter(reference, output, how, announce)
+        exported = exporter.deliver(attempt)
     model, report = results[-1]
     onnx_path = _onnx_path(output, inputs)  # again, since the work may have taken long
     save_model(model, onnx_path, sign=True)
@@ -66,6 +57,30 @@ def deploy(
         notes = [note for note in report.notes if not (report.outputs and note == over_limit(report.outputs))]
         report = replace(report, outputs=exported.outputs, held_out=exported.held_out, notes=notes)
     return Deployment(report, exported, onnx_path)
+
+
+def _optimize_and_build(
+    context: Context, share: float | None, exporter: Exporter
+) -> tuple[OptimizeResult | None, Build]:
+    """There is no result if even the exact model's build is over the limit."""
+    exact = stages.rewrite_exactly(context, WorkingModel(context.original))
+    # Rounding may be in trouble by itself, and it takes its part of the limit.
+    exact_build = exporter.build(exact.analysis.graph, "i8") if context.dtype == "i8" else None
+    left = 1 - excess(exact_build.drifts) if exact_build else 1
+    if exact_build and left < 0:
+        return None, exact_build
+    search = stages.prepare_search(context, exact) if stages.needs_compression(context, exact, share) else None
+    for room in (left, left / 3, 0) if context.searches else (1,):
+        model = stages.compress(context, exact, search, share, room) if search and room else exact
+        stored = stages.store(context, stages.train(context, model))
+        context.gate.require(stored.verdict)
+        if exact_build and not model.teacher:
+            build = exact_build
+        else:
+            build = exporter.build(stored.graph, context.dtype, conversion_only=not context.method.limits_drift)
+        if excess(build.enforced) <= 1 or not model.teacher:
+            break
+    return describe(context, stored), build
 
 
 def _onnx_path(output: Path, inputs: list[Path]) -> Path:

@@ -1,253 +1,41 @@
 """`export`: build an RKNN model, run it on the simulator against onnxruntime, and keep it only if it holds up."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from hssvd_onnx.arrays import is_float
-from hssvd_onnx.compression import budgets
-from hssvd_onnx.compression.reference import Reference, load_reference
-from hssvd_onnx.data.dataset import Dataset
+from hssvd_onnx.compression.reference import load_reference
 from hssvd_onnx.data.readers import Calibration
-from hssvd_onnx.drift.evaluator import DriftEvaluator
-from hssvd_onnx.drift.results import OutputDrift, excess, over_limit, worst
-from hssvd_onnx.errors import BudgetError, UsageError, one_of
-from hssvd_onnx.graph.graph import Graph, declared_shape
 from hssvd_onnx.graph.io import ModelSource
-from hssvd_onnx.graph.trace import synthetic_feeds, trace
-from hssvd_onnx.options import DataOptions
-from hssvd_onnx.rknn.board import custom_string, metadata_heading, metadata_path, metadata_yaml
-from hssvd_onnx.rknn.build import Build, Builder, check_samples
-from hssvd_onnx.rknn.environment import check_host, find_toolkit
-from hssvd_onnx.rknn.inputs import BoardInputs
-from hssvd_onnx.rknn.prepare import check_operators
-from hssvd_onnx.rknn.toolkit import CompiledLayer
-from hssvd_onnx.system.files import atomic, check_outputs, signed
-from hssvd_onnx.system.progress import Progress, silent
-from hssvd_onnx.targets import DTYPES, Rk3588, choose_dtype
+from hssvd_onnx.options import FilePath
+from hssvd_onnx.rknn.exporter import Exporter
+from hssvd_onnx.rknn.options import ExportOptions
+from hssvd_onnx.rknn.report import ExportReport
+from hssvd_onnx.system.keywords import takes
+from hssvd_onnx.system.threads import limit_threads
 
-CHIPS = (
-    "rk3588",
-    "rk3576",
-    "rk3568",
-    "rk3566",
-    "rk3562",
-    "rk2118",
-    "rv1126b",
-    "rv1106",
-    "rv1106b",
-    "rv1103",
-    "rv1103b",
-)
-ALGORITHMS = ("normal", "mmse", "kl_divergence")
-MIN_SAMPLES = 5
-_SYNTHETIC = 12
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class ExportOptions(DataOptions):
-    target: str = "rk3588"
-    dtype: str | None = None
-    algorithm: str | None = None
-    outputs: Sequence[str] = ()
-    head: str = "keep"
-    meta: Mapping[str, str] = field(default_factory=dict)
-    rknn_python: str | Path | None = None
-    toolkit_version: str | None = None
-    device: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_host()
-        one_of("--target", self.target, CHIPS)
-        one_of("--algorithm", self.algorithm or "normal", ALGORITHMS)
-        one_of("--dtype", self.dtype or "fp", DTYPES)
-        custom_string({}, self.meta)
-
-    def check_files(self, output: Path, inputs: Sequence[object]) -> None:
-        if output.suffix.lower() != ".rknn":
-            raise UsageError(f"an export writes a .rknn file, not {output.name}")
-        check_outputs([output, metadata_path(output)], [Path(x) for x in inputs if isinstance(x, str | os.PathLike)])
+class ExportArguments(ExportOptions):
+    model: ModelSource
+    output: FilePath
+    calibration: Calibration = None
 
 
-@dataclass(frozen=True)
-class ExportReport:
-    target: str
-    dtype: str
-    toolkit_version: str
-    bytes: int
-    compiler_cycles: int
-    npu_cycles: int
-    predicted_cycles: int | None
-    predicted_npu_cycles: int | None
-    estimated_us: float | None
-    drift: float
-    outputs: list[OutputDrift]
-    held_out: int
-    cpu_layers: list[str]
-    layers: list[CompiledLayer]
-    device_times: str | None
-    notes: list[str]
+@takes(ExportArguments)
+def export(arguments: ExportArguments) -> ExportReport:
+    """Build an RKNN model, check it on the simulator, and write it to `output` with a `metadata.yaml` beside it."""
+    return run(arguments, _log.info)
 
 
-def export(
-    model: ModelSource,
-    output: str | os.PathLike[str],
-    calibration: Calibration = None,
-    *,
-    progress: Progress = silent,
-    **options: Any,
-) -> ExportReport:
-    """Write `output` and a `metadata.yaml` beside it. `options` are the fields of `ExportOptions`."""
-    return run(model, Path(output), calibration, ExportOptions(**options), progress)
-
-
-def run(
-    source: ModelSource,
-    output: Path,
-    calibration: Calibration,
-    options: ExportOptions,
-    progress: Progress = silent,
-    announce: Callable[[str], None] = lambda _: None,
-) -> ExportReport:
-    options.check_files(output, [source, calibration])
-    reference = load_reference(source, calibration, options, outputs=options.outputs, head=options.head, exporting=True)
-    exporter = Exporter(reference, output, options, progress, announce)
-    return exporter.deliver(lambda dtype: exporter.build(reference.graph, dtype))
-
-
-class Exporter:
-    """Builds models that stand for one original. Making one refuses all that can be known to fail beforehand."""
-
-    def __init__(
-        self,
-        reference: Reference,
-        output: Path,
-        options: ExportOptions,
-        progress: Progress,
-        announce: Callable[[str], None],
-    ) -> None:
-        self._reference, self._output, self._options, self._progress = reference, output, options, progress
-        graph, self._notes = reference.graph, list[str]()
-        self._dtypes = self._choose_dtypes()
-        evaluator = reference.evaluator or _synthetic_evaluator(reference, options)
-        evaluator.data.require(MIN_SAMPLES, "an export")
-        check_operators(graph, trace(graph, reference.feed))
-        self._stored = {entry.key: entry.value for entry in graph.shell.metadata_props}
-        text, self._dropped = custom_string(self._stored, options.meta)
-        board = BoardInputs(reference.feed, reference.images, options.preprocessing)
-        checks = check_samples(evaluator.data, reference.feed)
-        python, self._version = find_toolkit(options.rknn_python, options.toolkit_version, announce)
-        config = {
-            "target_platform": options.target,
-            "quantized_algorithm": options.algorithm or "normal",
-            "custom_string": text or None,
-        }
-        self._builder = Builder(python, config, board, evaluator, reference.feed, checks, options.device)
-
-    def _choose_dtypes(self) -> list[str]:
-        """In the order in which they are tried."""
-        evaluator, options = self._reference.evaluator, self._options
-        dtype = choose_dtype(options.dtype, bool(evaluator and self._reference.images))
-        if dtype == "i8" and not evaluator:
-            raise UsageError("--dtype i8 needs sample inputs: give --calib, or --dtype fp")
-        if dtype == "fp" and options.algorithm:
-            raise UsageError("--algorithm applies to int8, and this build is float16: give --dtype i8 and --calib")
-        # The simulator shows only the outputs, and int8 would clip those to the range that the samples reach.
-        if dtype == "i8" and evaluator and evaluator.unseen:
-            cause = f"too few held-out samples show the rare events in {evaluator.unseen[0]!r} to check int8 by"
-            self._notes.append(cause if options.dtype else f"this build is float16, because {cause}")
-            dtype = options.dtype or "fp"
-        return [dtype, "fp"] if dtype == "i8" and not options.dtype else [dtype]
-
-    def build(self, graph: Graph, dtype: str, conversion_only: bool = False) -> Build:
-        self._progress("compiling and simulating", 0, 1)
-        build = self._builder(graph, dtype, conversion_only)
-        self._progress("compiling and simulating", 1, 1)
-        return build
-
-    def deliver(self, attempt: Callable[[str], Build]) -> ExportReport:
-        """Write the first build that is within the limits, of those that `attempt` makes for each dtype."""
-        for dtype in self._dtypes:
-            build = attempt(dtype)
-            if excess(build.enforced) <= 1:
-                return self._report(build, self._write(build))
-            self._notes.append(f"this build is float16, because {self._failure(build)}")
-        advice = "try --dtype fp, --algorithm mmse or more samples" if dtype == "i8" else "--max-drift sets another"
-        raise BudgetError(f"{self._failure(build)}: {advice}")
-
-    def _failure(self, build: Build) -> str:
-        over = worst(build.enforced)
-        return (
-            f"{'int8' if build.dtype == 'i8' else 'float16'} moved {over.name!r} by a drift of up to {over.upper:.3g} "
-            f"on {'held-out' if self._reference.data else 'made-up'} inputs, over the limit of {over.limit:.3g}"
-        )
-
-    def _write(self, build: Build) -> Path:
-        """Returns the path of the metadata."""
-        board, described = self._builder.board, metadata_path(self._output)
-        deployment = {
-            "target": self._options.target,
-            "dtype": build.dtype,
-            "toolkit_version": self._version,
-            "inputs": board.description,
-            "outputs": build.analysis.graph.outputs,
-        }
-        text = metadata_yaml(self._stored | dict(self._options.meta), deployment, board.image_size)
-        with atomic(self._output) as scratch:
-            scratch.write_bytes(build.content)
-            scratch.with_name(described.name).write_bytes(signed((metadata_heading(self._output) + text).encode()))
-        return described
-
-    def _report(self, build: Build, described: Path) -> ExportReport:
-        notes, layers, is_real = self._notes, build.layers, self._reference.data is not None
-        if self._dropped:
-            notes.append(f"the metadata {self._dropped} is in {described.name} only: custom_string can't hold it")
-        if not is_real:
-            notes.append("the drift is from made-up inputs: give --calib to check it on real ones")
-        if described.name != "metadata.yaml":
-            notes.append(f"this folder's metadata.yaml is not one that we wrote for it, so ours is {described.name}")
-        if excess(build.drifts) > 1:
-            notes.append(over_limit(build.drifts))
-        npu, ops = Rk3588(build.dtype), build.analysis.ops.values()
-        modelled = self._options.target == npu.name
-        on_cpu = [x for x in layers if x.device == "CPU" and x.op not in ("InputOperator", "OutputOperator")]
-        return ExportReport(
-            target=self._options.target,
-            dtype=build.dtype,
-            toolkit_version=self._version,
-            bytes=len(build.content),
-            compiler_cycles=sum(layer.cycles for layer in layers),
-            npu_cycles=sum(layer.npu_cycles for layer in layers),
-            predicted_cycles=int(sum(npu.cycles(op) * op.repeats for op in ops)) if modelled else None,
-            predicted_npu_cycles=int(sum(npu.npu_cycles(op) * op.repeats for op in ops)) if modelled else None,
-            estimated_us=round(budgets.total(budgets.timer(npu), ops), 1) if modelled else None,
-            drift=max((drift.drift for drift in build.drifts), default=0.0),
-            outputs=build.drifts,
-            held_out=len(self._builder.checks) if is_real else 0,
-            cpu_layers=[f"{layer.op}:{layer.name}" for layer in on_cpu],
-            layers=layers,
-            device_times=build.device_times,
-            notes=notes,
-        )
-
-
-def _synthetic_evaluator(reference: Reference, options: ExportOptions) -> DriftEvaluator:
-    """Noise of one loudness gives nearly one output, against whose variance even float16's rounding would be large."""
-    graph, shapes = reference.graph, options.input_shapes
-    for value in graph.inputs:
-        if value.name not in shapes and any(isinstance(size, str) for size in (declared_shape(value) or ())[1:]):
-            raise UsageError(
-                f"the input {value.name!r} has the dynamic shape {declared_shape(value)}: give --input-shape"
-            )
-    feeds = synthetic_feeds(graph, reference.session, shapes, _SYNTHETIC)
-    for feed, gain in zip(feeds, np.linspace(1, 0.2, _SYNTHETIC), strict=True):
-        for name, value in feed.items():
-            if is_float(value) and len(np.unique(value)) > 2:  # noise, and not a mask or a scale
-                feed[name] = np.asarray(value * gain, value.dtype)
-    data = Dataset.synthetic(feeds)
-    return DriftEvaluator(graph, reference.session, data, options.output_kinds, options.max_drift, reference.states)
+def run(arguments: ExportArguments, announce: Callable[[str], None]) -> ExportReport:
+    """`announce` is told before the toolkit is installed."""
+    output = Path(arguments.output)
+    arguments.check_files(output, [arguments.model, arguments.calibration])
+    with limit_threads(arguments.threads):
+        reference = load_reference(arguments.model, arguments.calibration, arguments, exporting=True)
+        exporter = Exporter(reference, output, arguments, announce)
+        return exporter.deliver(lambda dtype: exporter.build(reference.graph, dtype))

@@ -1,6 +1,7 @@
 """`finetune`: train an optimized model's stored tensors to give the original's outputs."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx
 
@@ -11,34 +12,51 @@ from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.drift.results import check_limits
 from hssvd_onnx.graph.graph import check_interfaces
 from hssvd_onnx.graph.io import ModelSource, load_graph
-from hssvd_onnx.options import TrainingOptions
+from hssvd_onnx.options import ChangeOptions, seconds
 from hssvd_onnx.reporting.schema import FinetuneReport
-from hssvd_onnx.system.progress import Progress, silent
+from hssvd_onnx.system.keywords import takes
+from hssvd_onnx.system.threads import limit_threads
 from hssvd_onnx.targets import Cpu
 from hssvd_onnx.training.entry import require_training, train
 
 
-class Result(NamedTuple):
+class FinetuneResult(NamedTuple):
     model: onnx.ModelProto
     report: FinetuneReport
 
 
-def finetune(
-    model: ModelSource, teacher: ModelSource, calibration: Calibration, *, progress: Progress = silent, **options: Any
-) -> Result:
-    """`options` are the fields of `TrainingOptions`; `docs/api.md` describes them."""
-    how = TrainingOptions(**options)
-    require_training(calibration is not None)
-    reference, student = load_reference(teacher, calibration, how, whole=True), load_graph(model)
-    check_interfaces(reference.graph, student)
-    evaluator, data = reference.evaluator, reference.all_data
-    assert evaluator and data
-    data.require(MIN_SAMPLES, "training")
-    analysis = analyze(student, data.first, Cpu(), how.selection)
-    analysis.check_globs()
-    trained, training = train(reference.graph, analysis, evaluator, data, how, progress)
-    checked = evaluator.data.held_out
-    before, after = (evaluator.measure(evaluator.open(graph)) for graph in (student, trained))
-    if how.max_drift:
+@dataclass(frozen=True)
+class FinetuneArguments(ChangeOptions):
+    model: ModelSource
+    teacher: ModelSource
+    calibration: Calibration
+    time: str | float = field(default="10m", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        seconds(self.time)
+        require_training(self.calibration is not None)
+
+
+@takes(FinetuneArguments)
+def finetune(arguments: FinetuneArguments) -> FinetuneResult:
+    """Train an optimized model to give the outputs of `teacher`, its original. Its size and speed stay as they are."""
+    return run(arguments)
+
+
+def run(arguments: FinetuneArguments) -> FinetuneResult:
+    with limit_threads(arguments.threads):
+        reference = load_reference(arguments.teacher, arguments.calibration, arguments, whole=True)
+        student = load_graph(arguments.model)
+        check_interfaces(reference.graph, student)
+        evaluator, data = reference.evaluator, reference.all_data
+        assert evaluator and data
+        data.require(MIN_SAMPLES, "training")
+        analysis = analyze(student, data.first, Cpu(), arguments.selection)
+        analysis.check_globs()
+        trained, training = train(reference.graph, analysis, evaluator, data, arguments, seconds(arguments.time))
+        before, after = (evaluator.measure(evaluator.open(graph)) for graph in (student, trained))
+    if arguments.max_drift:
         check_limits(after)
-    return Result(trained.to_model(), FinetuneReport(training, data.count, len(checked), before, after))
+    report = FinetuneReport(training, data.count, len(evaluator.data.held_out), before, after)
+    return FinetuneResult(trained.to_model(), report)

@@ -1,7 +1,7 @@
 """`inspect`: a model's layers, their cost, and why any can't be factorized."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from hssvd_onnx.analysis.model import analyze
 from hssvd_onnx.arrays import Shape
@@ -11,8 +11,10 @@ from hssvd_onnx.data.streaming import find_states
 from hssvd_onnx.graph.io import ModelSource, load_sized
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import synthetic_feeds
-from hssvd_onnx.reporting.build import all_sites, describe_attention, obstacle, totals
+from hssvd_onnx.reporting.build import totals
+from hssvd_onnx.reporting.layers import all_sites, describe_attention, obstacle
 from hssvd_onnx.reporting.schema import Totals
+from hssvd_onnx.system.keywords import takes
 from hssvd_onnx.targets import Target, check_dtype, choose_dtype, choose_target
 
 
@@ -39,16 +41,22 @@ class Inspection:
     attention: dict[str, str]
 
 
-def inspect(
-    model: ModelSource,
-    *,
-    target: str | Target = "cpu",
-    dtype: str | None = None,
-    input_shapes: Mapping[str, Shape] | None = None,
-) -> Inspection:
+@dataclass(frozen=True)
+class InspectArguments:
+    model: ModelSource
+    _: KW_ONLY
+    target: str | Target = "cpu"
+    dtype: str | None = None
+    input_shapes: Mapping[str, Shape] | None = None
+
+
+@takes(InspectArguments)
+def inspect(arguments: InspectArguments) -> Inspection:
+    """List a model's layers, their cost on a target, and why any can't be factorized."""
+    target, dtype = arguments.target, arguments.dtype
     check_dtype(dtype, target)
-    graph, size = load_sized(model)
-    (feed,) = synthetic_feeds(graph, Session(graph), input_shapes or {}, 1)
+    graph, size = load_sized(arguments.model)
+    (feed,) = synthetic_feeds(graph, Session(graph), arguments.input_shapes or {}, 1)
     analysis = analyze(
         graph, feed, choose_target(target, choose_dtype(dtype, bool(image_inputs(graph, find_states(graph, {})))))
     )

@@ -1,22 +1,23 @@
 """`verify`: how far one model's outputs are from another's."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from hssvd_onnx.arrays import is_float
-from hssvd_onnx.compression.reference import load_reference
+from hssvd_onnx.compression.reference import Reference, load_reference
 from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.drift.results import OutputDrift, excess
 from hssvd_onnx.drift.rounding import as_tensors, relative_change
 from hssvd_onnx.errors import DataError
-from hssvd_onnx.graph.graph import check_interfaces
+from hssvd_onnx.graph.graph import Graph, check_interfaces
 from hssvd_onnx.graph.io import ModelSource, load_graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import synthetic_feeds
 from hssvd_onnx.options import DataOptions
 from hssvd_onnx.passes.float16 import ROUNDING
+from hssvd_onnx.system.keywords import takes
+from hssvd_onnx.system.threads import limit_threads
 
 _SYNTHETIC = 4
 
@@ -30,11 +31,26 @@ class Verification:
     """Without data: the worst output's change on made-up inputs. They can only show that a rewrite is exact."""
 
 
-def verify(
-    original: ModelSource, optimized: ModelSource, calibration: Calibration = None, **options: Any
-) -> Verification:
-    """`options` are the fields of `DataOptions`."""
-    reference, other = load_reference(original, calibration, how := DataOptions(**options)), load_graph(optimized)
+@dataclass(frozen=True)
+class VerifyArguments(DataOptions):
+    original: ModelSource
+    optimized: ModelSource
+    calibration: Calibration = None
+
+
+@takes(VerifyArguments)
+def verify(arguments: VerifyArguments) -> Verification:
+    """Measure how far an optimized model's outputs are from the original's."""
+    return run(arguments)
+
+
+def run(arguments: VerifyArguments) -> Verification:
+    with limit_threads(arguments.threads):
+        reference = load_reference(arguments.original, arguments.calibration, arguments)
+        return _compare(reference, load_graph(arguments.optimized), arguments)
+
+
+def _compare(reference: Reference, other: Graph, how: DataOptions) -> Verification:
     check_interfaces(reference.graph, other)
     if evaluator := reference.evaluator:
         if evaluator.unseen and evaluator.watched(other) != evaluator.session.wanted:

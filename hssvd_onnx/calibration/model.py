@@ -8,7 +8,6 @@ import numpy as np
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Feed
-from hssvd_onnx.calibration.settings import Settings
 from hssvd_onnx.calibration.statistics import Statistics
 from hssvd_onnx.data.padding import Padding
 from hssvd_onnx.linalg.moments import Weighting
@@ -16,14 +15,15 @@ from hssvd_onnx.linalg.moments import Weighting
 
 @dataclass(frozen=True)
 class CalibratedModel(ModelAnalysis):
-    """What a lossy pass knows when it makes its offers."""
-
     sites: Sequence[Site]
     """The layers, tables and cells that may be changed, in graph order."""
     statistics: Statistics
     samples: Sequence[Feed]
-    settings: Settings
+    saves: str
+    """What is to be saved: "flops", "size" or "latency"."""
     padding: Padding | None = None
+    teacher: ModelAnalysis | None = None
+    """If this model has already lost something, one that still computes what the user's original does."""
 
     def weightings(self, layer: Site) -> list[Weighting]:
         """One for each group. Without data, all errors count alike."""

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 
-from hssvd_onnx.cli.arguments import spread_outputs
 from hssvd_onnx.cli.commands import app
+from hssvd_onnx.cli.parsing import spread_outputs
 from hssvd_onnx.cli.terminal import say
 from hssvd_onnx.errors import HssvdError
 

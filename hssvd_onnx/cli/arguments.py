@@ -1,138 +1,187 @@
-"""The options that several commands share, and their parsing."""
+"""The options that commands share, in groups. Each group copies its values into a command's typed arguments."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Argument, Option
 
-from hssvd_onnx.cli.plugins import load
+from hssvd_onnx.cli import plugins
+from hssvd_onnx.cli.parsing import numbers, pairs, shapes
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.system.files import cache_folder
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from hssvd_onnx.options import ChangeOptions, CompressionOptions, CutOptions, DataOptions
+    from hssvd_onnx.rknn.options import ExportOptions
+
+Data = TypeVar("Data", bound="DataOptions")
+Cut = TypeVar("Cut", bound="CutOptions")
+Change = TypeVar("Change", bound="ChangeOptions")
+Compression = TypeVar("Compression", bound="CompressionOptions")
+Export = TypeVar("Export", bound="ExportOptions")
 
 
-def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> Any:
+def _option(panel: str | None, text: str, metavar: str | None = None, *names: str) -> object:
     return Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
 Model = Annotated[Path, Argument(help="An ONNX model.", show_default=False)]
+Output = Annotated[Path, _option(None, "The file to write.", "FILE", "-o", "--output")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
-Reports = Annotated[list[Path] | None, Option("--report", metavar="FILE.json", help="Write a report.")]
-Pages = Annotated[list[Path] | None, Option("--report", metavar="FILE.html|FILE.json", help="Write a report.")]
-Skip = Annotated[list[str] | None, Option(help="Leave these layers alone.", metavar="GLOB")]
-Only = Annotated[list[str] | None, Option(help="Change only these layers.", metavar="GLOB")]
-Weights = Annotated[str, Option(help="How weights are stored.", metavar="fp16|keep")]
-Passes = Annotated[list[str] | None, Option("--pass", help="An exact pass of your own.", metavar="FILE.py:NAME")]
-
-Calib = Annotated[
-    Path | None, _option("Data", "Sample inputs: a folder, dataset.txt, .npy, .npz or sentences.", "DATA")
-]
+Reports = Annotated[list[Path] | None, _option(None, "Write a .json report, or from optimize and sweep .html.", "FILE")]
 InputShapes = Annotated[
     list[str] | None, _option("Data", "The shape of an input with dynamic axes.", "NAME=1,3,640,640")
 ]
-OutputKinds = Annotated[
-    list[str] | None, _option("Data", "What an output holds, where that can't be proved.", "NAME=KIND")
-]
-States = Annotated[list[str] | None, _option("Data", "A streaming model's output that is fed back.", "OUT=IN")]
-Preset = Annotated[str | None, _option("Data", "Image preprocessing.", "imagenet|ultralytics")]
-Mean = Annotated[str | None, _option("Data", "The mean of each channel, from 0 to 255.", "R,G,B")]
-Std = Annotated[str | None, _option("Data", "The deviation of each channel, from 0 to 255.", "R,G,B")]
-Bgr = Annotated[bool, _option("Data", "The model takes blue first.", None, "--bgr")]
-Resize = Annotated[str | None, _option("Data", "How images are fitted to the input.", "crop|stretch|letterbox")]
-Tokenizer = Annotated[Path | None, _option("Data", "A tokenizer.json, for a file of sentences.", "FILE")]
-TrustData = Annotated[bool, _option("Data", "Use samples that seem wrong or repeated.", None, "--trust-data")]
-Labels = Annotated[Path | None, _option("Data", "A label for each sample, to train on.", "FILE.npy")]
-Provider = Annotated[str, _option("Data", "Where onnxruntime gathers the statistics.", "cpu|cuda")]
-Cache = Annotated[bool, Option(help="Reuse statistics between runs.", envvar="HSSVD_CACHE", rich_help_panel="Data")]
-
-Flops = Annotated[float | None, _option("Budget", "The share of MACs to keep.", "F")]
-Size = Annotated[float | None, _option("Budget", "The share of parameters to keep.", "F")]
-Latency = Annotated[float | None, _option("Budget", "The share of time on the target to keep.", "F")]
-MaxDrift = Annotated[float | None, _option("Budget", "The most drift that any output may have.", "D")]
-Eval = Annotated[
-    str | None, _option("Budget", "Your own metric of a model; higher is better.", "FILE.py:NAME", "--eval")
-]
-MaxDrop = Annotated[float | None, _option("Budget", "The most that your metric may fall.", "D")]
-
-Method = Annotated[
-    str, _option("Method", "auto, factorize, narrow, svd, balf, hssvd, kcpstack, tucker, tucker-pca or htt.", "NAME")
-]
-Ranks = Annotated[str | None, _option("Method", "Ranks for hssvd, kcpstack or htt.", "R,RA,RB")]
-Mse = Annotated[float | None, _option("Method", "For hssvd, the mean squared error of each weight.", "E")]
-Alpha = Annotated[float | None, _option("Method", "For htt, the share of outputs that stays dense: 0.25.", "F")]
-Shortcut = Annotated[bool, _option("Method", "For kcpstack, put a shortcut around each pair.", None, "--shortcut")]
-Finetune = Annotated[str | None, _option("Method", "Then train for at most this long.", "10m")]
-
-Target = Annotated[str | None, _option("Target", "cpu, rk3588 or FILE.py:NAME; export takes other chips too.", "NAME")]
-Dtype = Annotated[str | None, _option("Target", "What the NPU computes in: i8 for images with data, else fp.", "i8|fp")]
-Outputs = Annotated[list[str] | None, _option("Target", "Cut the graph at these tensors.", "NAME...")]
-Head = Annotated[str, _option("Target", "raw cuts a YOLO detector to the model zoo's layout.", "keep|raw")]
-
-Algorithm = Annotated[str | None, _option("RKNN", "The quantization algorithm.", "normal|mmse|kl_divergence")]
-Meta = Annotated[list[str] | None, _option("RKNN", "Add to the model's custom_string.", "K=V")]
-RknnPython = Annotated[str | None, _option("RKNN", "An interpreter that has rknn-toolkit2.", "PATH")]
-ToolkitVersion = Annotated[str | None, _option("RKNN", "The release of rknn-toolkit2 to use.", "VERSION")]
-Device = Annotated[str | None, _option("RKNN", "Also time each layer on this attached board.", "ID")]
 
 
-def numbers(option: str, text: str, kind: Callable[[str], T]) -> tuple[T, ...]:
-    try:
-        return tuple(map(kind, text.strip("[]()").replace("x", ",").replace(",", " ").split() or [""]))
-    except ValueError:
-        raise UsageError(f"{option} takes numbers with commas between them, not {text!r}") from None
+@dataclass(frozen=True)
+class DataFlags:
+    calib: Annotated[
+        Path | None, _option("Data", "Sample inputs: a folder, dataset.txt, .npy, .npz or sentences.", "DATA")
+    ] = None
+    input_shape: InputShapes = None
+    output_kind: Annotated[
+        list[str] | None, _option("Data", "What an output holds, where that can't be proved.", "NAME=KIND")
+    ] = None
+    state: Annotated[list[str] | None, _option("Data", "A streaming model's output that is fed back.", "OUT=IN")] = None
+    preset: Annotated[str | None, _option("Data", "Image preprocessing.", "imagenet|ultralytics")] = None
+    mean: Annotated[str | None, _option("Data", "The mean of each channel, from 0 to 255.", "R,G,B")] = None
+    std: Annotated[str | None, _option("Data", "The deviation of each channel, from 0 to 255.", "R,G,B")] = None
+    bgr: Annotated[bool, _option("Data", "The model takes blue first.", None, "--bgr")] = False
+    resize: Annotated[str | None, _option("Data", "How images are fitted to the input.", "crop|stretch|letterbox")] = (
+        None
+    )
+    tokenizer: Annotated[Path | None, _option("Data", "A tokenizer.json, for a file of sentences.", "FILE")] = None
+    trust_data: Annotated[bool, _option("Data", "Use samples that seem wrong or repeated.", None, "--trust-data")] = (
+        False
+    )
+    max_drift: Annotated[float | None, _option("Budget", "The most drift that any output may have.", "D")] = None
+    threads: Annotated[int | None, _option(None, "Work on this many threads. By default, one for each core.", "N")] = (
+        None
+    )
+
+    def into(self, options: Data) -> Data:
+        from hssvd_onnx.data.images import Preprocessing
+
+        mean = None if self.mean is None else numbers("--mean", self.mean, float)
+        std = None if self.std is None else numbers("--std", self.std, float)
+        return replace(
+            options,
+            input_shapes=shapes(self.input_shape),
+            output_kinds=pairs("--output-kind", self.output_kind, "NAME=KIND"),
+            states=pairs("--state", self.state, "OUT=IN"),
+            preprocessing=Preprocessing(self.preset, mean, std, self.bgr, self.resize, self.tokenizer),
+            max_drift=self.max_drift,
+            trust_data=self.trust_data,
+            threads=self.threads,
+        )
 
 
-def pairs(option: str, texts: Sequence[str] | None, form: str) -> dict[str, str]:
-    if wrong := [text for text in texts or () if "=" not in text]:
-        raise UsageError(f"{option} takes {form}, not {wrong[0]!r}")
-    return {name: value for name, _, value in (text.partition("=") for text in texts or ())}
+@dataclass(frozen=True)
+class BudgetFlags:
+    flops: Annotated[float | None, _option("Budget", "The share of MACs to keep.", "F")] = None
+    size: Annotated[float | None, _option("Budget", "The share of parameters to keep.", "F")] = None
+    latency: Annotated[float | None, _option("Budget", "The share of time on the target to keep.", "F")] = None
 
 
-def shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
-    given = pairs("--input-shape", texts, "NAME=1,3,640,640")
-    return {name: numbers("--input-shape", text, int) for name, text in given.items()}
+@dataclass(frozen=True)
+class TargetFlags:
+    target: Annotated[
+        str | None, _option("Target", "cpu, rk3588 or FILE.py:NAME; export takes other chips too.", "NAME")
+    ] = None
+    dtype: Annotated[
+        str | None, _option("Target", "What the NPU computes in: i8 for images with data, else fp.", "i8|fp")
+    ] = None
+
+    def into(self, options: Compression, default: str = "cpu") -> Compression:
+        return replace(options, target=plugins.target(self.target or default), dtype=self.dtype)
 
 
-def data_options(given: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `DataOptions`, from a command's parameters."""
-    from hssvd_onnx.data.images import Preprocessing
+@dataclass(frozen=True)
+class CutFlags:
+    outputs: Annotated[list[str] | None, _option("Target", "Cut the graph at these tensors.", "NAME...")] = None
+    head: Annotated[str, _option("Target", "raw cuts a YOLO detector to the model zoo's layout.", "keep|raw")] = "keep"
 
-    mean, std = (None if given[name] is None else numbers(f"--{name}", given[name], float) for name in ("mean", "std"))
-    return {
-        "input_shapes": shapes(given["input_shape"]),
-        "output_kinds": pairs("--output-kind", given["output_kind"], "NAME=KIND"),
-        "states": pairs("--state", given["state"], "OUT=IN"),
-        "preprocessing": Preprocessing(given["preset"], mean, std, given["bgr"], given["resize"], given["tokenizer"]),
-        "max_drift": given["max_drift"],
-        "trust_data": given["trust_data"],
-    }
+    def into(self, options: Cut) -> Cut:
+        return replace(options, outputs=self.outputs or (), head=self.head)
 
 
-def target(text: str | None) -> Any:
-    return load("--target", text) if text and ":" in text else text or "cpu"
+@dataclass(frozen=True)
+class ChangeFlags:
+    skip: Annotated[list[str] | None, _option("Method", "Leave these layers alone.", "GLOB")] = None
+    only: Annotated[list[str] | None, _option("Method", "Change only these layers.", "GLOB")] = None
+    seed: Annotated[int, _option("Method", "Seeds every random choice. It is 0 by default.", "N")] = 0
+    labels: Annotated[Path | None, _option("Data", "A label for each sample, to train on.", "FILE.npy")] = None
+
+    def into(self, options: Change) -> Change:
+        return replace(options, skip=self.skip or (), only=self.only or (), seed=self.seed, labels=self.labels)
 
 
-def optimize_options(given: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `OptimizeOptions`, from those of a command's parameters that it has."""
-    plain = "flops size latency dtype method weights head seed finetune labels mse alpha shortcut max_drop provider"
-    return data_options(given) | {
-        **{name: given[name] for name in plain.split() if name in given},
-        **{name: given[name] or () for name in ("skip", "only", "outputs")},
-        "target": target(given["target"]),
-        "ranks": None if given["ranks"] is None else numbers("--ranks", given["ranks"], int),
-        "evaluate": load("--eval", given["evaluate"]) if given["evaluate"] else None,
-        "rewrites": [load("--pass", text) for text in given["passes"] or ()],
-        "cache": cache_folder() / "statistics" if given["cache"] else None,
-    }
+@dataclass(frozen=True)
+class MethodFlags:
+    method: Annotated[
+        str, _option("Method", "auto, or another in docs/methods.md, such as narrow or hssvd.", "NAME")
+    ] = "auto"
+    ranks: Annotated[str | None, _option("Method", "Ranks for hssvd, kcpstack or htt.", "R,RA,RB")] = None
+    mse: Annotated[float | None, _option("Method", "For hssvd, the mean squared error of each weight.", "E")] = None
+    alpha: Annotated[float | None, _option("Method", "For htt, the share of outputs that stays dense: 0.25.", "F")] = (
+        None
+    )
+    shortcut: Annotated[
+        bool, _option("Method", "For kcpstack, put a shortcut around each pair.", None, "--shortcut")
+    ] = False
+    passes: Annotated[list[str] | None, _option("Method", "A pass of your own.", "FILE.py:NAME", "--pass")] = None
+    finetune: Annotated[str | None, _option("Method", "Then train for at most this long.", "10m")] = None
+    weights: Annotated[str, _option("Method", "How weights are stored. It is fp16 by default.", "fp16|keep")] = "fp16"
+    evaluate: Annotated[
+        str | None, _option("Budget", "Your own metric of a model; higher is better.", "FILE.py:NAME", "--eval")
+    ] = None
+    max_drop: Annotated[float | None, _option("Budget", "The most that your metric may fall.", "D")] = None
+    provider: Annotated[str, _option("Data", "Where onnxruntime gathers the statistics.", "cpu|cuda")] = "cpu"
+    cache: Annotated[
+        bool, Option(help="Reuse statistics between runs.", envvar="HSSVD_CACHE", rich_help_panel="Data")
+    ] = True
+
+    def into(self, options: Compression) -> Compression:
+        return replace(
+            options,
+            method=self.method,
+            ranks=None if self.ranks is None else numbers("--ranks", self.ranks, int),
+            mse=self.mse,
+            alpha=self.alpha,
+            shortcut=self.shortcut,
+            rewrites=[plugins.rewrite(text) for text in self.passes or ()],
+            finetune=self.finetune,
+            weights=self.weights,
+            evaluate=plugins.metric(self.evaluate) if self.evaluate else None,
+            max_drop=self.max_drop,
+            provider=self.provider,
+            cache=cache_folder() / "statistics" if self.cache else None,
+        )
 
 
-def spread_outputs(arguments: Sequence[str]) -> list[str]:
-    """`--outputs a b` as `--outputs a --outputs b`, which is all that the parser takes."""
-    result: list[str] = []
-    listing = False
-    for argument in arguments:
-        listing = argument == "--outputs" if argument.startswith("-") else listing
-        result += ["--outputs", argument] if listing and "--outputs" not in (argument, *result[-1:]) else [argument]
-    return result
+@dataclass(frozen=True)
+class RknnFlags:
+    algorithm: Annotated[str | None, _option("RKNN", "The quantization algorithm.", "normal|mmse|kl_divergence")] = None
+    meta: Annotated[list[str] | None, _option("RKNN", "Add to the model's custom_string.", "K=V")] = None
+    rknn_python: Annotated[str | None, _option("RKNN", "An interpreter that has rknn-toolkit2.", "PATH")] = None
+    toolkit_version: Annotated[str | None, _option("RKNN", "The release of rknn-toolkit2 to use.", "VERSION")] = None
+
+    def into(self, options: Export, target: TargetFlags) -> Export:
+        import onnxruntime
+
+        onnxruntime.set_default_logger_severity(3)  # constant folding starts sessions whose warnings we can't reach
+        return replace(
+            options,
+            target=target.target or "rk3588",
+            dtype=target.dtype,
+            algorithm=self.algorithm,
+            meta=pairs("--meta", self.meta, "K=V"),
+            rknn_python=self.rknn_python,
+            toolkit_version=self.toolkit_version,
+        )
+
+    def check_unused(self, output: Path) -> None:
+        if given := [name for name, value in vars(self).items() if value]:
+            raise UsageError(f"--{given[0].replace('_', '-')} applies to a .rknn output, and this one is {output.name}")

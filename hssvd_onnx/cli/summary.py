@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hssvd_onnx.api.export import ExportReport
 from hssvd_onnx.api.inspect import Inspection
 from hssvd_onnx.api.verify import Verification
 from hssvd_onnx.cli.terminal import printable
@@ -17,6 +16,7 @@ from hssvd_onnx.drift.results import OutputDrift, excess, over_limit
 from hssvd_onnx.reporting import tables
 from hssvd_onnx.reporting.schema import FinetuneReport, Report, Sweep
 from hssvd_onnx.reporting.tables import si
+from hssvd_onnx.rknn.report import ExportReport
 
 _MOST_OUTPUTS = 6
 

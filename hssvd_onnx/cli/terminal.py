@@ -1,5 +1,6 @@
 """Progress and messages on stderr. Names come from models, so nothing printed may act as markup or a control code."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,25 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"{record.relativeCreated / 1000:7.1f} s  {record.name.removeprefix('hssvd_onnx.')}: {record.getMessage()}")
+
+
+@contextmanager
+def logging_to_stderr(verbosity: int) -> Iterator[None]:
+    logger, handler = logging.getLogger("hssvd_onnx"), _Handler()
+    usual = logger.level
+    if verbosity:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO if verbosity == 1 else logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(usual)
 
 
 @contextmanager

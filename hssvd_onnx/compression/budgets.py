@@ -40,11 +40,11 @@ def spent(budget: str, analysis: ModelAnalysis, target: Target) -> float:
     )
 
 
-def objectives(budget: str, analysis: ModelAnalysis, target: Target, published: bool) -> list[Objective]:
-    """The economy to use, and then the one to fall back on if that can't meet the budget."""
+def objectives(budget: str, analysis: ModelAnalysis, target: Target, seeks_speed: bool) -> list[Objective]:
+    """The objective to use, and then the one to fall back on if that can't meet the budget."""
     cost, time = cost_of(budget, target), timer(target)
-    plain = Objective(cost, cost, None if published or budget == "size" else time)
-    if published or budget != "flops":
+    plain = Objective(cost, cost, time if seeks_speed and budget != "size" else None)
+    if not seeks_speed or budget != "flops":
         return [plain]
     all_macs, all_time = (max(total(part, analysis.ops.values()), 1) for part in (cost, time))
     return [Objective(cost, lambda op: (1 - _SPEED) * op.macs / all_macs + _SPEED * time(op) / all_time, time), plain]

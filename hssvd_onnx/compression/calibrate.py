@@ -1,7 +1,8 @@
 """Finding what may be changed, and gathering its statistics."""
 
+import logging
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,63 +13,52 @@ from hssvd_onnx.analysis.tables_and_cells import Table
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.calibration.cache import cache_path, cached
 from hssvd_onnx.calibration.model import CalibratedModel
-from hssvd_onnx.calibration.settings import Settings
 from hssvd_onnx.calibration.statistics import Statistics, collect
-from hssvd_onnx.compression.methods import Method
+from hssvd_onnx.compression.context import Context
 from hssvd_onnx.data.dataset import Samples
-from hssvd_onnx.drift.evaluator import DriftEvaluator
-from hssvd_onnx.options import OptimizeOptions
 from hssvd_onnx.passes.factorization.low_rank import why_not
-from hssvd_onnx.system.progress import Progress
+
+_log = logging.getLogger(__name__)
 
 _GRADIENT_SAMPLES = 128, 512
 
 
-def calibrate(
-    analysis: ModelAnalysis,
-    method: Method,
-    evaluator: DriftEvaluator | None,
-    options: OptimizeOptions,
-    progress: Progress,
-) -> CalibratedModel:
-    settings = _settings(method, options)
+def calibrate(context: Context, analysis: ModelAnalysis, teacher: ModelAnalysis | None = None) -> CalibratedModel:
+    """`teacher` is for a model that no longer computes what the original does."""
+    method, options, evaluator = context.method, context.options, context.reference.evaluator
+    sites = _sites(analysis, with_tables=method.saves == "size")
+    model = CalibratedModel(**vars(analysis), sites=sites, statistics=Statistics({}), samples=[], saves=method.saves)
+    if not evaluator or method.learns == "nothing" or not sites:
+        return model
+    data, gradients = evaluator.data, method.learns == "gradients"
+    samples = used = data.fit
+    if gradients:
+        if data.views and (viewed := data.views.for_fitting(samples, options.seed)):
+            samples = Samples.of(viewed)
+        used = samples[: _gradient_samples(analysis, sites, samples)]
+    _log.info("gathering the statistics of %d layers on %d samples", len(sites), len(used))
+
+    def gather() -> Statistics:
+        return collect(
+            analysis.graph, sites, used, evaluator, gradients, options.seed, options.provider, options.progress
+        )
+
+    if options.cache is None:
+        statistics = gather()
+    else:
+        job = method.learns, options.seed, [(x.name, x.kind, x.limit) for x in evaluator.metrics]
+        statistics = cached(cache_path(Path(options.cache), analysis.graph, sites, used, job), sites, gather)
+    return replace(model, statistics=statistics, samples=samples, padding=data.padding, teacher=teacher)
+
+
+def _sites(analysis: ModelAnalysis, with_tables: bool) -> list[Site]:
     others = [site for site in analysis.others if analysis.allows(site.name)]
     found = [
         *(layer for layer in analysis.layers if not (layer.groups > 1 and why_not(layer))),
-        *(site for site in others if settings.budget == "size" or not isinstance(site, Table)),
+        *(site for site in others if with_tables or not isinstance(site, Table)),
     ]
     place = {node: index for index, node in enumerate(analysis.ops)}
-    sites = sorted(found, key=lambda site: place[site.nodes[0]])
-    calibrated = partial(CalibratedModel, **vars(analysis), sites=sites, settings=settings)
-    if not evaluator or method.learns == "nothing" or not sites:
-        return calibrated(statistics=Statistics({}), samples=[])
-    calibrated, gradients = partial(calibrated, padding=evaluator.data.padding), method.learns == "gradients"
-    samples = used = evaluator.data.fit
-    if gradients:
-        if evaluator.data.views and (viewed := evaluator.data.views.for_fitting(samples, options.seed)):
-            samples = Samples.of(viewed)
-        used = samples[: _gradient_samples(analysis, sites, samples)]
-    gather = partial(
-        collect, analysis.graph, sites, used, evaluator, gradients, options.seed, options.provider, progress
-    )
-    if options.cache is None:
-        return calibrated(statistics=gather(), samples=samples)
-    others_that_matter = method.learns, options.seed, [(x.name, x.kind, x.limit) for x in evaluator.metrics]
-    path = cache_path(Path(options.cache), analysis.graph, sites, used, others_that_matter)
-    return calibrated(statistics=cached(path, sites, gather), samples=samples)
-
-
-def _settings(method: Method, options: OptimizeOptions) -> Settings:
-    ranks = options.ranks or ()
-    return Settings(
-        options.budget[0] if options.budget else method.saves,
-        options.fixes_ranks,
-        not method.published,
-        ranks[0] if len(ranks) == 3 else None,
-        [[rank] for rank in ranks[-2:]] or None,
-        options.mse,
-        Settings.alpha if options.alpha is None else options.alpha,
-    )
+    return sorted(found, key=lambda site: place[site.nodes[0]])
 
 
 def _gradient_samples(analysis: ModelAnalysis, sites: Sequence[Site], samples: Sequence[Feed]) -> int:

@@ -1,6 +1,6 @@
 """The user's original and their samples: what every result is fitted to and judged against."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hssvd_onnx.analysis.detection_heads import cut, declare_outputs
@@ -17,7 +17,7 @@ from hssvd_onnx.graph.graph import Graph, declared_shape
 from hssvd_onnx.graph.io import ModelSource, load_sized
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import synthetic_feed, synthetic_feeds
-from hssvd_onnx.options import DataOptions
+from hssvd_onnx.options import CutOptions, DataOptions
 
 _CHECKS = 4
 
@@ -56,8 +56,6 @@ def load_reference(
     calibration: Calibration,
     how: DataOptions,
     *,
-    outputs: Sequence[str] = (),
-    head: str = "keep",
     whole: bool = False,
     exporting: bool = False,
 ) -> Reference:
@@ -65,7 +63,8 @@ def load_reference(
     if calibration is None:
         how.check_without_data(exporting)
     graph, size = load_sized(source)
-    graph = cut(graph, outputs, head, how.input_shapes)
+    if isinstance(how, CutOptions):
+        graph = cut(graph, how.outputs, how.head, how.input_shapes)
     check_kinds(graph.outputs, how.output_kinds)
     session, states = Session(graph), find_states(graph, how.states)
     if calibration is None:

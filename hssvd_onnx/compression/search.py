@@ -1,35 +1,32 @@
-"""The lossy stage: propose, allocate and probe, then rewrite and refit."""
+"""The search for a budget or a limit: allocate and probe, then rewrite and refit."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.op_shapes import count_parameters
-from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.allocator import Allocator, Objective, Plan
-from hssvd_onnx.compression.methods import Method
+from hssvd_onnx.compression.context import Context
+from hssvd_onnx.compression.proposals import Proposed
 from hssvd_onnx.compression.sensitivity import SensitivityProbes
-from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.errors import BudgetError
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, WidthCandidates
-from hssvd_onnx.passes.factorization.low_rank import Whole
+from hssvd_onnx.passes.candidates import LayerCandidates, WidthCandidates
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
-from hssvd_onnx.system.progress import Progress, track
-from hssvd_onnx.system.threads import parallel
+from hssvd_onnx.passes.whole import Whole
+from hssvd_onnx.system.progress import track
 from hssvd_onnx.targets.base import Target
 from hssvd_onnx.targets.timing import TimedCpu, time_graphs
 
-_PROBE_MACS, _PROBE_NODES = 3e10, 1e5
-"""Each probe runs on as many samples as both of these buy, within the bounds below."""
-_PROBE_SAMPLES = 16, 96
+_log = logging.getLogger(__name__)
+
 _CORRECTIONS, _REBUILDS = 6, 3
 _AIM = 0.985
 """A timed budget is aimed at a little short, for the noise in the next timing."""
@@ -68,50 +65,39 @@ def _next_goal(trials: Sequence[tuple[float, float]], stride: float) -> float:
 
 
 class Search:
-    def __init__(
-        self,
-        calibrated: CalibratedModel,
-        method: Method,
-        evaluator: DriftEvaluator | None,
-        seed: int,
-        progress: Progress,
-    ) -> None:
-        self.calibrated, self._method, self._seed, self._progress = calibrated, method, seed, progress
-        self.curves: list[Candidates] = [Whole(calibrated, site, method.published) for site in calibrated.sites]
-        proposals = [proposal for propose in method.proposals for proposal in propose(calibrated)]
-        with threadpool_limits(1):
-            results = parallel(lambda proposal: proposal(), proposals)
-            for _, curves in zip(track(proposals, "decomposing", progress), results, strict=True):
-                self.curves += [curve for curve in curves if len(curve.ranks)]
+    """Chooses among the proposed candidates and builds the choice. What its probes measure serves all later budgets."""
+
+    def __init__(self, context: Context, proposed: Proposed) -> None:
+        self.proposed, self.calibrated, self.curves = proposed, proposed.model, proposed.candidates
+        self._method, self._original = context.method, context.original
+        self._seed, self._progress = context.options.seed, context.options.progress
         self._probes, self._hurried = None, False
         self._allocators: dict[str, list[Allocator]] = {}
-        if evaluator and calibrated.samples and method.learns == "gradients":
-            affordable = _PROBE_MACS / max(budgets.total(budgets.macs, calibrated.ops.values()), 1)
-            affordable = min(affordable, _PROBE_NODES / len(calibrated.ops))
-            samples = calibrated.samples[-int(np.clip(affordable, *_PROBE_SAMPLES)) :]
-            self._probes = SensitivityProbes(calibrated, self.curves, evaluator, samples)
+        evaluator = context.reference.evaluator
+        if evaluator and self.calibrated.samples and self._method.learns == "gradients":
+            self._probes = SensitivityProbes(self.calibrated, self.curves, evaluator)
         else:
             for curve in self.curves:
                 curve.drift = curve.drift / max(curve.energy, 1e-30)
 
-    def hurry(self, budget: str, shares: Sequence[float], original: ModelAnalysis) -> None:
+    def hurry(self, budget: str, shares: Sequence[float]) -> None:
         """Get ready for many budgets: probe once for all of them, and from now on refit on fewer samples."""
-        (whole, now), allocator = self._spent(budget, original), self._allocators_for(budget)[0]
+        (whole, now), allocator = self._spent(budget), self._allocators_for(budget)[0]
         for share in np.quantile(shares, [0.5, 0.15, 0.85]):
             self._probe(allocator, partial(allocator.saving, now - share * whole), rounds=1)
         self._hurried = True
 
-    def to_budget(self, budget: str, share: float, original: ModelAnalysis) -> Outcome:
-        """The least drift that keeps at most this share of what `original` costs."""
-        timed, (whole, now) = self._is_timed(budget), self._spent(budget, original)
+    def to_budget(self, budget: str, share: float) -> Outcome:
+        """The least drift that keeps at most this share of what the original costs."""
+        timed, (whole, now) = self._is_timed(budget), self._spent(budget)
 
         def kept(plan: Plan) -> float:
             if timed:
-                return timed_share(original, self.build(plan, refit=False))
+                return timed_share(self._original, self.build(plan, refit=False))
             return self._parameters(plan) / whole if budget == "size" else (now - plan.saved) / whole
 
         if timed:  # the cost model doesn't know what the runtime would have done to the original by itself
-            whole = now / timed_share(original, self.calibrated.graph)
+            whole = now / timed_share(self._original, self.calibrated.graph)
         for allocator in self._allocators_for(budget):
             needed = now - share * whole
             if not self._hurried and (timed or allocator.most_saved() >= needed):
@@ -121,6 +107,7 @@ class Search:
             for _ in range(_CORRECTIONS):
                 plan = allocator.saving(needed)
                 tried[plan] = result = kept(plan)
+                _log.info("a plan keeps %.3g of the original's %s", result, budget)
                 wasteful = timed and result < 0.96 * share and needed > 0
                 if not wasteful and (result <= share or plan.saved < needed):
                     break
@@ -131,12 +118,12 @@ class Search:
             for _ in range(_REBUILDS):
                 graph = self.build(plan)
                 if timed:  # a refit may add biases, and a plan may have been timed luckily
-                    tried[plan] = timed_share(original, graph)
+                    tried[plan] = timed_share(self._original, graph)
                 if tried[plan] <= share:
                     return Outcome(graph, plan, allocator, budget, self._target(budget))
                 plan = allocator.saving(plan.saved + (tried[plan] - _AIM * share) * whole + 1)
             tried = {plan: result for plan, result in tried.items() if result > share}
-        slower = " without making a layer slower" if budget == "flops" and not self._method.published else ""
+        slower = " without making a layer slower" if budget == "flops" and self._method.seeks_speed else ""
         if all(isinstance(curve, Whole) for curve in self.curves):
             slower = ", since no layer can be changed (`hssvd-onnx inspect` says why)"
         least = np.ceil(1000 * min(tried.values())) / 1000
@@ -154,8 +141,8 @@ class Search:
         `goal` is a first guess at its predicted drift, and each build shows how far off that is. A `noisy` check, which
         isn't proportional to the drift, is followed in smaller steps.
         """
-        budget = self._method.saves if self._method.published else "latency"
-        objective = budgets.objectives(budget, self.calibrated, self.calibrated.target, self._method.published)[0]
+        budget = self._method.saves
+        objective = budgets.objectives(budget, self.calibrated, self.calibrated.target, self._method.seeks_speed)[0]
         allocator = Allocator(self.curves, objective)
         self._probe(allocator, lambda: allocator.within(goal))
         best, trials, stride = None, list[tuple[float, float]](), 4 if noisy else 50
@@ -167,7 +154,9 @@ class Search:
                 goal *= 4
                 continue
             graph = self.build(plan)
-            if (limit_ratio := check(graph)) <= 1:
+            limit_ratio = check(graph)
+            _log.info("a build with a predicted drift of %.3g uses %.3g of the limit", plan.drift, limit_ratio)
+            if limit_ratio <= 1:
                 best = Outcome(graph, plan, allocator, budget, self.calibrated.target)
             if best and (_CLOSE_ENOUGH <= limit_ratio <= 1 or attempt >= (5 if noisy else 3)):
                 break
@@ -201,7 +190,7 @@ class Search:
 
     def _allocators_for(self, budget: str) -> list[Allocator]:
         if budget not in self._allocators:
-            objectives = budgets.objectives(budget, self.calibrated, self._target(budget), self._method.published)
+            objectives = budgets.objectives(budget, self.calibrated, self._target(budget), self._method.seeks_speed)
             self._allocators[budget] = [Allocator(self.curves, objective) for objective in objectives]
         return self._allocators[budget]
 
@@ -211,10 +200,11 @@ class Search:
     def _target(self, budget: str) -> Target:
         return self._timed_target if self._is_timed(budget) else self.calibrated.target
 
-    def _spent(self, budget: str, original: ModelAnalysis) -> list[float]:
+    def _spent(self, budget: str) -> list[float]:
         """By the original, and after the exact rewrites."""
         return [
-            max(budgets.spent(budget, analysis, self._target(budget)), 1e-9) for analysis in (original, self.calibrated)
+            max(budgets.spent(budget, analysis, self._target(budget)), 1e-9)
+            for analysis in (self._original, self.calibrated)
         ]
 
     def _parameters(self, plan: Plan) -> int:

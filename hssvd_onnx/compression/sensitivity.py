@@ -4,6 +4,7 @@ Statistics treat positions as independent, and so under-predict by a factor that
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -19,26 +20,33 @@ from hssvd_onnx.system.threads import parallel
 
 MAX_PROBES = 96
 """In one round. A probe runs the rest of the model, so probing every layer of a deep one would be quadratic."""
+_MACS, _NODES = 3e10, 1e5
+"""Each probe runs on as many samples as both of these buy, within the bounds below."""
+_SAMPLES = 16, 96
 _FLOOR = 1e-12
 _NEAR = 0.7
 """A probe speaks for options whose predicted drift is within this logarithm of its own."""
 
 
 class SensitivityProbes:
-    def __init__(
-        self,
-        calibrated: CalibratedModel,
-        curves: Sequence[Candidates],
-        evaluator: DriftEvaluator,
-        samples: Sequence[Feed],
-    ) -> None:
-        self._calibrated, self._evaluator, self._samples = calibrated, evaluator, list(samples)
+    def __init__(self, calibrated: CalibratedModel, curves: Sequence[Candidates], evaluator: DriftEvaluator) -> None:
+        ops = calibrated.ops.values()
+        affordable = min(_MACS / max(float(sum(op.macs for op in ops)), 1), _NODES / len(ops))
+        self._samples = list(calibrated.samples[-int(np.clip(affordable, *_SAMPLES)) :])
+        self._calibrated, self._evaluator = calibrated, evaluator
         self._predicted = {curve: curve.drift for curve in curves if curve.drift.any()}
         self._trials: list[tuple[Candidates, float, Array]] = []
         self._points: dict[Candidates, list[tuple[float, float]]] = {}
         """The logarithms of predicted and measured drift."""
         self._place = {layer.name: place for place, layer in enumerate(calibrated.sites)}
-        self._originals = list(parallel(evaluator.session, self._samples))
+
+    @cached_property
+    def _originals(self) -> list[Feed]:
+        """A probe measures what one change adds, so it leaves out whatever an earlier stage has lost."""
+        model = self._calibrated
+        return list(
+            parallel(self._evaluator.open(model.graph) if model.teacher else self._evaluator.session, self._samples)
+        )
 
     def probe(self, choices: Sequence[Choice], progress: Progress) -> None:
         """Measure the choices that earlier probes don't cover, and correct every curve."""

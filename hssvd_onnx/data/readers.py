@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from copy import deepcopy
 from itertools import chain, islice, product
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import ArrayLike
 
 from hssvd_onnx.arrays import Array, Feed, Shape
 from hssvd_onnx.data.batching import are_independent
@@ -24,9 +25,25 @@ from hssvd_onnx.graph.graph import Graph, declared_shape, element_type
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import check_shapes, fits
 
-Calibration = Any
-"""A path, an array, a mapping of arrays, an iterable of feeds, or a `CalibrationDataReader`."""
 _ARRAYS = {".npy", ".npz"}
+
+
+@runtime_checkable
+class CalibrationReader(Protocol):
+    """onnxruntime's `CalibrationDataReader`."""
+
+    def get_next(self) -> Mapping[str, ArrayLike] | None: ...
+
+
+Calibration = (
+    str
+    | os.PathLike[str]
+    | Mapping[str, ArrayLike]
+    | Iterable[Mapping[str, ArrayLike] | ArrayLike]
+    | CalibrationReader
+    | None
+)
+"""A path, an array, a mapping of arrays, an iterable of feeds, or a `CalibrationDataReader`."""
 
 
 class Reader:
@@ -114,7 +131,7 @@ class Reader:
         if isinstance(source, np.ndarray | Mapping):
             arrays = {name: np.asarray(value) for name, value in self._named(source).items()}
             return _stacked({name: (value.shape, _slices(value)) for name, value in arrays.items()})
-        if hasattr(source, "get_next"):
+        if isinstance(source, CalibrationReader):
             return iter(source.get_next, None)
         if not isinstance(source, Iterable):
             raise DataError(f"calibration data can't be of the type {type(source).__name__}")

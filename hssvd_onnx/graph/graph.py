@@ -200,6 +200,14 @@ class Graph:
             setattr(twin, field, getattr(self, field).copy())
         return twin
 
+    def assign(self, other: "Graph") -> None:
+        """Take over all of another graph's content."""
+        vars(self).update(vars(other.copy()))
+
+    def is_resized(self, name: str, since: "Graph") -> bool:
+        """Whether a rewrite has changed a tensor's channels since this graph was copied from an earlier one."""
+        return name in self._reshaped and name not in since._reshaped
+
     def digest(self) -> str:
         """A hash of what it computes."""
         digest = hashlib.sha256(repr((self.opset, self.outputs)).encode())

@@ -41,6 +41,12 @@ class Weighting:
         metric, strip, spread = (_identity(n, weight.dtype) for n in (len(weight), weight.shape[1] // across, across))
         return cls(metric, strip, spread, first, np.zeros(weight.shape[1], weight.dtype))
 
+    def error(self, lost: Array) -> float:
+        """The drift that is predicted for a weight which is off by `lost`."""
+        pulled = (self.across @ lost.reshape(len(lost), len(self.across), -1) @ self.strip).reshape(lost.shape)
+        weighted = self.metric * lost if self.metric.shape[1] == 1 else self.metric @ lost
+        return float(np.vdot(weighted, pulled)) / 2
+
     @property
     def channels(self) -> Array:
         """The covariance of the input's channels."""

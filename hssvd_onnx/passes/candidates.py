@@ -1,7 +1,7 @@
-"""The contract of lossy rewrites: they offer options with a predicted drift, and build the one that is chosen."""
+"""What a lossy pass proposes: options with a predicted drift and a cost, and a way to build the one that is chosen."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Count
@@ -31,14 +31,11 @@ class Candidates(ABC):
 
     @abstractmethod
     def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
-        """Rewrite the draft: from the statistics alone, or with `refit` from what the draft really computes."""
+        """Rewrite the graph: from the statistics alone, or with `refit` from what its earlier layers really compute."""
 
     def refit_parameters(self, option: int) -> int:
         """How many values a refit may add to the file, such as a bias where there was none."""
         return 0
-
-
-Proposal = Callable[[], Sequence[Candidates]]
 
 
 class LayerCandidates(Candidates):

@@ -1,10 +1,15 @@
 """`W → Cast(float16(W))`: half the file, and the same graph once a runtime has folded the cast."""
 
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 from onnx import TensorProto
 
 from hssvd_onnx.analysis.discontinuities import before_rounding
-from hssvd_onnx.analysis.model import Selection
+from hssvd_onnx.analysis.model import ModelAnalysis, Selection
 from hssvd_onnx.analysis.outputs import normalises
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.drift.rounding import relative_change
@@ -17,6 +22,10 @@ from hssvd_onnx.graph.operators import (
     WEIGHT_INPUTS,
 )
 from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.passes.base import Match, Skip
+from hssvd_onnx.passes.exact.base import Edits, ExactPass, Rewritten
+
+_log = logging.getLogger(__name__)
 
 ROUNDING = 0.005
 """The relative change in an output that float16 weights may cause."""
@@ -30,29 +39,51 @@ _RANGE = 2.0**-14, 65504
 """Of float16's normal numbers."""
 
 
-def with_float16_weights(
-    graph: Graph, selection: Selection, samples: list[Feed], real: bool, scales: bool = True
-) -> Graph | None:
-    """A copy with float16 weights, or `None` if even the largest alone move the outputs on the samples too far."""
-    stepped, axes = before_rounding(graph) | (set() if real else _reading_raw_inputs(graph)), {}
-    for name, value in graph.tensors.items() if graph.opset >= 7 else ():
-        is_large = value.dtype == np.float32 and value.ndim > 1 and value.size >= _LEAST_VALUES and name not in stepped
-        if is_large and (axis := _channel_axis(graph, name, selection)) is not None and np.isfinite(value).all():
-            axes[name] = axis
-    if not axes:
-        return graph
-    names = sorted(axes, key=lambda name: -graph.tensors[name].size)
-    sizes = np.cumsum([graph.tensors[name].size for name in names])
-    # One session at a time, and none that folds the casts into another copy of the weights.
-    answers = dict(zip(map(id, samples), map(Session(graph, optimize=False), samples), strict=True))
-    for count in dict.fromkeys(np.searchsorted(sizes, np.multiply(_SHARES, sizes[-1])) + 1):
-        result = graph.copy()
-        for name in names[:count]:
-            _halve(result, name, axes[name], scales)
-        change = relative_change(lambda feed: answers[id(feed)], Session(result, optimize=False), samples)
-        if change < (ROUNDING if real else ROUNDING / _MARGIN):
-            return result
-    return None
+class StoreFloat16(ExactPass):
+    """Store weights as float16, as far as that leaves the outputs alone. Its results name weights, not layers."""
+
+    name = "store_float16"
+
+    def __init__(self, has_data: bool = False, scales: bool = True) -> None:
+        """With `scales`, a weight outside float16's range gets a scale for each channel, which adds parameters."""
+        self._has_data, self._scales = has_data, scales
+
+    def find(self, model: ModelAnalysis) -> Edits:
+        """The largest weights come first."""
+        graph = model.graph
+        rounded, first = before_rounding(graph), set() if self._has_data else _reading_raw_inputs(graph)
+        for name, value in sorted(graph.tensors.items(), key=lambda item: -item[1].size) if graph.opset >= 7 else ():
+            is_large = value.dtype == np.float32 and value.ndim > 1 and value.size >= _LEAST_VALUES
+            if not is_large or (axis := _channel_axis(graph, name, model.selection)) is None:
+                continue
+            if name in rounded:
+                yield Skip(name, "its values reach a Ceil, Floor or Round")
+            elif name in first:
+                yield Skip(name, "it reads the raw inputs, and there are no samples to check that on")
+            elif not np.isfinite(value).all():
+                yield Skip(name, "it is not finite")
+            else:
+                yield Match([name], partial(_halve, graph, name, axis, self._scales))
+
+    def apply(self, model: ModelAnalysis, before: Session, samples: Sequence[Feed]) -> Rewritten:
+        """If all the weights together move the outputs too far, only the largest are tried."""
+        found = list(self.find(model))
+        skipped = {x.layer: x.reason for x in found if isinstance(x, Skip)}
+        if not (names := [x.layers[0] for x in found if isinstance(x, Match)]):
+            return Rewritten(model.graph, [], skipped, [])
+        sizes = np.cumsum([model.graph.tensors[name].size for name in names])
+        # One session at a time, and none that folds the casts into another copy of the weights.
+        before.rest()
+        answers = dict(zip(map(id, samples), map(Session(model.graph, optimize=False), samples), strict=True))
+        for count in dict.fromkeys(np.searchsorted(sizes, np.multiply(_SHARES, sizes[-1])) + 1):
+            graph = model.graph.copy()
+            for match in [x for x in self.find(replace(model, graph=graph)) if isinstance(x, Match)][:count]:
+                match.apply()
+            change = relative_change(lambda feed: answers[id(feed)], Session(graph, optimize=False), samples)
+            _log.info("%d of %d weights in float16 move the outputs by %.2g of their size", count, len(names), change)
+            if change < (ROUNDING if self._has_data else ROUNDING / _MARGIN):
+                return Rewritten(graph, names[:count], skipped, names[count:])
+        return Rewritten(model.graph, [], skipped, names, is_undone=True)
 
 
 def _reading_raw_inputs(graph: Graph) -> set[str]:

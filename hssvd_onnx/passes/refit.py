@@ -36,6 +36,7 @@ class Refit:
             ActivationCache(calibrated.graph, samples),
             ActivationCache(state.graph, samples),
         )
+        self._teacher = ActivationCache(calibrated.teacher.graph, samples) if calibrated.teacher else None
         self._counts, self._next_pruning = self._sample_counts(), 0
         self._place = {layer.name: place for place, layer in enumerate(calibrated.sites)}
         # For each tensor, the place of the last layer that it depends on.
@@ -53,13 +54,15 @@ class Refit:
         if (place := self._place[first.name]) >= self._next_pruning:
             self.state.graph.prune()
             self._next_pruning = place + len(self._place) // 100
-        self._original.advance([*(layer.output for layer in layers), *filter(None, residuals)], count)
+        wanted = [*(layer.output for layer in layers), *filter(None, residuals)]
+        source = self._teacher if self._teacher and all(map(self._is_in_teacher, wanted)) else self._original
+        source.advance(wanted, count)
         self._compressed.advance([first.input, *filter(None, residuals)], count)
         quota = -(-_rows(first) // (count * self._share))
         statistics, padding = self.calibrated.statistics.layers, self.calibrated.padding
 
         def gather(index: int) -> tuple[Array, ...]:
-            original, compressed = self._original.states[index], self._compressed.states[index]
+            original, compressed = source.states[index], self._compressed.states[index]
             feed = self.samples[index] if padding else {}
             shares = [statistics[x.name].weights(index, feed, x, original[x.output].shape, padding) for x in layers]
             at, weights = draw(np.mean(shares, 0), quota, np.random.default_rng([self.seed, index, place]))
@@ -82,6 +85,15 @@ class Refit:
             by_group(patches, first.geometry.taps, first.groups), np.split(targets, first.groups, 1), strict=True
         )
         return [Regression(rows, target, weights, first.geometry.kernel, split) for rows, target in groups]
+
+    def _is_in_teacher(self, name: str) -> bool:
+        """A bottleneck or a pruned tensor isn't, so its layer is fitted to the model that this stage was given."""
+        model, teacher = self.calibrated, self.calibrated.teacher
+        return bool(
+            teacher
+            and teacher.trace.shapes.get(name) == model.trace.shapes[name]
+            and not model.graph.is_resized(name, teacher.graph)
+        )
 
     def _residual(self, layer: Site, first: Site) -> str:
         """The other branch of a residual sum, if all of its layers have been fitted."""

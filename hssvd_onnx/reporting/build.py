@@ -1,24 +1,20 @@
-"""Turning what the pipeline did, and left undone, into the entries of a report."""
+"""Turning what the stages did into a report."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from hssvd_onnx.analysis.attention import find_attention
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.op_shapes import count_parameters
-from hssvd_onnx.analysis.sites import Site
-from hssvd_onnx.analysis.tables_and_cells import Cell, Table
 from hssvd_onnx.compression import budgets
-from hssvd_onnx.compression.allocator import Choice, Plan
+from hssvd_onnx.compression.context import Context
 from hssvd_onnx.compression.search import Outcome
-from hssvd_onnx.drift.results import OutputDrift
-from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.graph.node import Node
-from hssvd_onnx.passes.candidates import Candidates, WidthCandidates
-from hssvd_onnx.passes.factorization.low_rank import Whole, why_not
-from hssvd_onnx.passes.pruning.heads import query_key, value_output
-from hssvd_onnx.reporting.schema import LayerReport, Totals, TradeOff
+from hssvd_onnx.compression.stages import StoredModel
+from hssvd_onnx.drift.results import OutputDrift, excess, over_limit, worst
+from hssvd_onnx.reporting.layers import describe_attention, describe_layers
+from hssvd_onnx.reporting.schema import Report, Totals, TradeOff
 from hssvd_onnx.targets.rk3588 import Rk3588
+from hssvd_onnx.targets.timing import time_graphs
+
+_MOST_NAMES = 6
 
 
 def totals(analysis: ModelAnalysis, size: int, measured_us: float | None) -> Totals:
@@ -45,79 +41,65 @@ def trade_off(
     return TradeOff(outcome.budget, list(map(float, shares)), [points[share] for share in shares], now / whole)
 
 
-def all_sites(analysis: ModelAnalysis) -> list[Site]:
-    """Every layer, table and cell, in graph order."""
-    place = {node: index for index, node in enumerate(analysis.ops)}
-    sites = [*analysis.layers, *analysis.frozen, *analysis.others]
-    return sorted(sites, key=lambda site: place[site.nodes[0]])
+def build_report(context: Context, stored: StoredModel, size: int, in_sweep: bool = False) -> Report:
+    """`size` is that of the file. A sweep's points are timed briefly, and need no predicted curve."""
+    reference, model, verdict = context.reference, stored.model, stored.verdict
+    final, compression, data = model.analysis, model.compression, reference.data
+    is_measured = final.capabilities.is_this_machine
+    before = after = curve = None
+    if is_measured:
+        before, after = time_graphs([reference.graph, stored.graph], final.trace.feed, 0.15 if in_sweep else 0.4)
+    if compression and not in_sweep:
+        curve = trade_off(context.original, final, compression.outcome, verdict.drifts)
+    context.options.progress("verifying", 1, 1)
+    notes = [*model.notes, *_notes(context, stored)]
+    if not in_sweep and excess(verdict.drifts) > 1:
+        notes.append(over_limit(verdict.drifts))
+    halved = (value for name, value in final.graph.tensors.items() if name not in stored.graph.tensors)
+    return Report(
+        target=final.target.name,
+        dtype="fp" if is_measured else context.dtype,
+        method=context.method.name,
+        before=totals(context.original, reference.bytes, before),
+        after=totals(final, size, after),
+        time_is="measured" if is_measured else "estimated",
+        float16_bytes_saved=sum(value.nbytes // 2 for value in halved),
+        samples=data.count if data else 0,
+        held_out=len(data.held_out) if data else 0,
+        outputs=verdict.drifts,
+        exact=dict(model.exact),
+        layers=describe_layers(model),
+        attention=describe_attention(compression.proposed.model if compression else final),
+        notes=notes,
+        training=model.training,
+        score_before=context.gate.score,
+        score_after=verdict.score,
+        trade_off=curve,
+    )
 
 
-def obstacle(analysis: ModelAnalysis, site: Site) -> str:
-    """Why no budget would factorize a site."""
-    return why_not(site) if analysis.allows(site.name) else "--skip or --only excludes it"
-
-
-def describe_layers(
-    analysis: ModelAnalysis, result: ModelAnalysis, plan: Plan | None, curves: Sequence[Candidates] | None
-) -> list[LayerReport]:
-    chosen: dict[str, Choice] = {}
-    narrowed: dict[str, dict[str, int]] = {}
-    shares: dict[str, float] = defaultdict(float)
-    for curve, option in plan.choices if plan else ():
-        for name in curve.names:
-            shares[name] += float(curve.drift[option]) / len(curve.names) / ((plan and plan.drift) or 1)
-        if isinstance(curve, WidthCandidates):
-            for side, units in (("inputs", curve.readers), ("outputs", curve.writers)):
-                for name, unit in units.items():
-                    narrowed.setdefault(name, {})[side] = int(curve.ranks[option, 0]) * unit
-        elif not isinstance(curve, Whole):
-            chosen |= dict.fromkeys(curve.names, (curve, option))
-    offered = {name for curve in curves or () if not isinstance(curve, Whole) for name in curve.names}
-    reports: list[LayerReport] = []
-    uncounted = dict(result.ops)
-    for site in all_sites(analysis):
-        form, ranks, widths = "narrowed", [], narrowed.get(site.name, {})
-        if site.name in chosen:
-            curve, option = chosen[site.name]
-            form, ranks = curve.form, curve.ranks[option].tolist()
-        macs = int(analysis.op(site).macs)
-        if ranks or widths:
-            nodes = _nodes(result.graph, site)
-            after = int(sum(uncounted.pop(node).macs for node in nodes if node in uncounted))  # a shared factor once
-            names = [node.name for node in nodes]
-            reports.append(
-                LayerReport(site.name, site.op, form, ranks, widths, names, "", macs, after, shares[site.name])
-            )
-        else:
-            reason = _reason(analysis, site, curves is not None, site.name in offered)
-            reports.append(LayerReport(site.name, site.op, "whole", [], {}, [], reason, macs, macs))
-    return [*reports, *(LayerReport(x.name, x.op, "whole", [], {}, [], x.reason) for x in analysis.refusals)]
-
-
-def _nodes(graph: Graph, site: Site) -> list[Node]:
-    """The nodes that now compute what a site did."""
-    outputs = filter(None, site.nodes[-1].outputs if isinstance(site, Cell) else [site.output])
-    return graph.upstream(outputs, {site.input, *site.nodes[0].inputs})
-
-
-def _reason(analysis: ModelAnalysis, site: Site, lossy: bool, offered: bool) -> str:
-    if reason := obstacle(analysis, site):
-        return reason
-    if not lossy:
-        return "no lossy rewrite was needed or allowed"
-    if offered:
-        return "its forms are slower, or save less for their drift than those of other layers"
-    return "tables shrink only under --size" if isinstance(site, Table) else "this method has no smaller form for it"
-
-
-def describe_attention(analysis: ModelAnalysis) -> dict[str, str]:
-    """For each attention block, by the name of its Softmax, what can be done to its heads."""
-    blocks = {}
-    for attention in find_attention(analysis.graph, analysis.trace, [*analysis.layers, *analysis.frozen]):
-        pairs = {"query-key": query_key(analysis.graph, attention), "value": value_output(analysis.graph, attention)}
-        parts = (
-            f"{side} size stays: {pair}" if isinstance(pair, str) else f"{side} size can shrink"
-            for side, pair in pairs.items()
+def _notes(context: Context, stored: StoredModel) -> Iterator[str]:
+    evaluator, compression, drifts = context.reference.evaluator, stored.model.compression, stored.verdict.drifts
+    if compression and not evaluator:
+        yield "accuracy was not checked on real data: give --calib to measure the drift"
+    if not (compression or evaluator) and context.method.needs_data:
+        yield "only exact rewrites were made: sample inputs (--calib) would let layers be factorized and narrowed"
+    if compression and (failure := compression.proposed.model.statistics.no_gradients):
+        yield f"went on without gradients, which costs some accuracy: {failure}"
+    if compression and stored.model.analysis.graph.rebuilding:
+        yield "second-level factors shrink this file only: weights are rebuilt at load, in memory and in an RKNN model"
+    if lost := [x.name for x in context.reference.graph.defaults if x.name not in stored.graph.tensors]:
+        others = f" and {len(lost) - _MOST_NAMES} more" if len(lost) > _MOST_NAMES else ""
+        yield f"these inputs with a stored default can no longer be fed: {', '.join(lost[:_MOST_NAMES])}{others}"
+    for name in evaluator.thin if evaluator else ():
+        yield (
+            f"few held-out samples show the rare events in {name!r}, so its log-odds are held to a strict limit: "
+            "more samples of those events would allow a smaller model"
         )
-        blocks[attention.softmax.name] = "; ".join(parts)
-    return blocks
+    if context.searches and drifts and (over := worst(drifts)).limited_by and over.upper > over.limit / 2:
+        yield (
+            f"{over.name!r} is also held to the limit for {over.limited_by}, which it might be: "
+            "if it isn't, --output-kind allows a smaller model"
+        )
+    if excess(drifts) > 1 and context.method.expects_training and context.options.finetune is None:
+        yield "this method's paper trains afterwards, as --finetune does"

@@ -2,10 +2,13 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hssvd_onnx.drift.results import OutputDrift
 from hssvd_onnx.training.report import TrainingReport
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 VERSION = 1
 
@@ -97,7 +100,7 @@ class Sweep:
     """The least share whose model is within the limits."""
 
 
-def to_json(result: Any, **parts: Any) -> str:
+def to_json(result: "DataclassInstance", **parts: "DataclassInstance") -> str:
     """Any of our result dataclasses, with the version of the format."""
     return (
         json.dumps(

@@ -13,6 +13,7 @@ __all__ = [
     "Op",
     "Rk3588",
     "Target",
+    "as_target",
     "capabilities",
     "check_dtype",
     "choose_dtype",
@@ -33,10 +34,14 @@ def check_dtype(dtype: str | None, target: str | Target) -> None:
         raise UsageError("--dtype i8 applies to an NPU: give --target rk3588, or write a .rknn file")
 
 
+def as_target(found: object) -> Target:
+    if not isinstance(found, Target):
+        raise UsageError(f"{type(found).__name__} lacks a part of `Target`: docs/extending.md lists them")
+    return found
+
+
 def choose_target(name: str | Target, dtype: str) -> Target:
     if not isinstance(name, str):
-        if not isinstance(name, Target):
-            raise UsageError(f"{type(name).__name__} lacks a part of `Target`: docs/extending.md lists them")
-        return name
+        return as_target(name)
     one_of("--target", name, ("cpu", "rk3588"))
     return Cpu() if name == "cpu" else Rk3588(dtype)

@@ -14,8 +14,7 @@ from hssvd_onnx.drift.rounding import relative_change
 from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session
-from hssvd_onnx.options import TrainingOptions
-from hssvd_onnx.system.progress import Progress
+from hssvd_onnx.options import ChangeOptions
 from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.training.batches import DistillationData
 from hssvd_onnx.training.interpreter import Network
@@ -32,14 +31,14 @@ def distill(
     student: ModelAnalysis,
     evaluator: DriftEvaluator,
     data: Dataset,
-    how: TrainingOptions,
-    progress: Progress,
+    how: ChangeOptions,
+    seconds: float,
 ) -> tuple[Graph, TrainingReport]:
     """The trained graph, or the student's own if training didn't improve it on onnxruntime."""
     start, graph = time.monotonic(), student.graph
     if not (names := trainable(graph, student.trace, student.allows)):
         raise ModelError("the model has no weights in floating point to train")
-    progress("preparing to train", 0, 1)
+    how.progress("preparing to train", 0, 1)
     labels = None if how.labels is None else Supervision(how.labels, evaluator, data)
     distillation = DistillationData(original, graph, student.trace, evaluator, data, labels)
     network = Network(graph, names, student.trace.dtypes, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
@@ -62,7 +61,7 @@ def distill(
         return [loss, sum(drift.drift / drift.limit for drift in drifts)]
 
     before = scores(given)
-    checkpoint = trainer.train(start + how.seconds, how.seed, path, progress)
+    checkpoint = trainer.train(start + seconds, how.seed, path, how.progress)
     trained = graph.copy()
     trained.tensors |= {
         name: v.astype(graph.tensors[name].dtype) for name, v in zip(names, checkpoint.best, strict=True)
@@ -94,7 +93,7 @@ def _check_faithful(trainer: Trainer, session: Session) -> None:
 
 
 def _checkpoint(
-    how: TrainingOptions, original: Graph, graph: Graph, data: Dataset, labels: Supervision | None
+    how: ChangeOptions, original: Graph, graph: Graph, data: Dataset, labels: Supervision | None
 ) -> Path | None:
     """Its name holds a hash of the job, so that no other job takes it up or overwrites it."""
     if how.checkpoint is None:

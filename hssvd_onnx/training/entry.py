@@ -7,8 +7,8 @@ from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.options import TrainingOptions
-from hssvd_onnx.system.progress import Progress
+from hssvd_onnx.options import ChangeOptions
+from hssvd_onnx.system.threads import thread_limit
 from hssvd_onnx.training.report import TrainingReport
 
 
@@ -24,9 +24,16 @@ def train(
     student: ModelAnalysis,
     evaluator: DriftEvaluator,
     data: Dataset,
-    how: TrainingOptions,
-    progress: Progress,
+    how: ChangeOptions,
+    seconds: float,
 ) -> tuple[Graph, TrainingReport]:
+    import torch  # it is optional
+
     from hssvd_onnx.training.distill import distill
 
-    return distill(original, student, evaluator, data, how, progress)
+    usual = torch.get_num_threads()
+    torch.set_num_threads(thread_limit() or usual)
+    try:
+        return distill(original, student, evaluator, data, how, seconds)
+    finally:
+        torch.set_num_threads(usual)

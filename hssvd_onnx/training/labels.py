@@ -3,7 +3,6 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy.special import log_softmax
@@ -14,12 +13,13 @@ from hssvd_onnx.data.readers import reading
 from hssvd_onnx.drift.classes import Classes
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.errors import DataError
+from hssvd_onnx.options import Labels
 
 _WEIGHT = 0.25
 """Of the labels beside the original's outputs, which say more about each sample."""
 
 
-def read_labels(source: Any) -> Array:
+def read_labels(source: Labels) -> Array:
     """From an array, a `.npy` file, or a `.npz` file with an array named `labels`."""
     if isinstance(source, str | os.PathLike):
         with reading(Path(source)):
@@ -36,7 +36,7 @@ def read_labels(source: Any) -> Array:
 class Supervision:
     """The labels of the model's first output, in the order of a data set's two parts."""
 
-    def __init__(self, source: Any, evaluator: DriftEvaluator, data: Dataset) -> None:
+    def __init__(self, source: Labels, evaluator: DriftEvaluator, data: Dataset) -> None:
         labels, self._metric = read_labels(source), evaluator.metrics[0]
         self.name, self.digest = self._metric.name, hashlib.sha256(labels.tobytes()).hexdigest()
         if data.stream:

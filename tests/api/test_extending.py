@@ -6,9 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
-from graphs import SAMPLES, accuracy, assert_same, feeds, mlp
+from graphs import SAMPLES, accuracy, assert_same, decaying, error, feeds, mlp, model
 
 import hssvd_onnx
 from hssvd_onnx import UsageError
@@ -60,3 +61,20 @@ def test_the_olive_pass_halves_the_macs(tmp_path):
     before, after = (hssvd_onnx.inspect(path).totals.macs for path in paths[1::2])
     assert after <= before / 2
     assert accuracy(paths[3]) > accuracy(paths[1]) - 1
+
+
+def test_the_sample_form_is_short_and_wins_only_the_layer_that_suits_it(cli):
+    rng = np.random.default_rng(0)
+    kernel = np.einsum("oi,ihw->oihw", rng.standard_normal((32, 32)), rng.standard_normal((32, 3, 3))) / 17
+    text = """(float[1, 32, 9, 9] x) => (float[1, 32, 5, 5] y) {
+        [suited] a = Conv<pads=[1,1,1,1], strides=[2,2]>(x, u) b = Sin(a) [other] y = Conv<pads=[1,1,1,1]>(b, w) }"""
+    original = model(text, u=kernel, w=decaying(rng, 32, 288).reshape(32, 32, 3, 3))
+    onnx.save(original, "m.onnx")
+    np.savez("x.npz", x=rng.standard_normal((60, 32, 9, 9), np.float32))
+    command = "optimize m.onnx -o s.onnx --calib x.npz --size 0.4 --report r.json --pass".split()
+    assert cli(*command, f"{SAMPLES / 'separable.py'}:separable")[0] == 0
+    suited, other = json.loads(Path("r.json").read_text())["layers"]
+    assert (suited["form"], suited["ranks"], suited["macs_after"]) == ("separable", [1], 25 * 32 * (9 + 32))
+    assert other["form"] != "separable"
+    assert error(original, "s.onnx", feeds(1, x=(1, 32, 9, 9))[0]) < 0.01
+    assert len((SAMPLES / "separable.py").read_text("utf-8").splitlines()) < 60

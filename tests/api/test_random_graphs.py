@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from functools import wraps
 
 import numpy as np
 import onnx
@@ -11,8 +10,7 @@ from graphs import decaying, run
 from onnx import TensorProto, helper, numpy_helper
 
 import hssvd_onnx
-from hssvd_onnx import BudgetError
-from hssvd_onnx.compression import job
+from hssvd_onnx import BudgetError, passes
 
 SEEDS = range(int(os.environ.get("HSSVD_TEST_GRAPHS", 40)))
 EXACT = (
@@ -210,13 +208,17 @@ def test_every_exact_rewrite_holds_on_random_models():
 
 @pytest.mark.parametrize("name", EXACT)
 def test_a_broken_exact_rewrite_fails_the_random_models(name, monkeypatch):
-    @wraps(real := getattr(job, name))
-    def broken(scene):
-        if changed := real(scene):
-            scene.graph.remove(scene.graph.nodes[-1])
-        return changed
+    real = getattr(passes, name).find
 
-    monkeypatch.setattr(job, name, broken)
+    def broken(model):
+        found = []
+        for match in real(model):
+            found.append(match)
+            yield match
+        if any(isinstance(match, passes.Match) for match in found):
+            model.graph.remove(model.graph.nodes[-1])
+
+    monkeypatch.setattr(getattr(passes, name), "find", broken)
     with pytest.raises(AssertionError, match="undone"):
         test_every_exact_rewrite_holds_on_random_models()
 

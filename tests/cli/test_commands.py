@@ -9,7 +9,7 @@ import onnx
 import pytest
 from graphs import mlp
 
-from hssvd_onnx.cli.arguments import spread_outputs
+from hssvd_onnx.cli.parsing import spread_outputs
 
 
 @pytest.fixture(autouse=True)

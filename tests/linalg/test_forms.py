@@ -96,3 +96,11 @@ def test_balancing_and_centring_keep_the_function_and_even_out_the_bottleneck():
     np.testing.assert_allclose(bottleneck.mean(0), 0, atol=1e-9)
     ratios = bottleneck.std(0) / np.linalg.norm(second, axis=0)
     np.testing.assert_allclose(ratios, ratios[0])
+
+
+def test_a_weightings_error_is_its_trace():
+    rng = np.random.default_rng(0)
+    metric, across, strip = (np.cov(rng.standard_normal((n, 20))) for n in (5, 3, 6))
+    lost = rng.standard_normal((5, 18))
+    expected = np.trace(metric @ lost @ np.kron(across, strip) @ lost.T) / 2
+    assert Weighting(metric, strip, across, 3, np.zeros(18)).error(lost) == pytest.approx(expected)

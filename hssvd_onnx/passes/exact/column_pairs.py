@@ -5,36 +5,59 @@ at half as many positions, and a reader with a stride of 2 finds each pair where
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from hssvd_onnx.analysis.channel_groups import ChannelGroup, find_channel_groups
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
+from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.operators import ELEMENTWISE
 from hssvd_onnx.graph.trace import fixed_size
+from hssvd_onnx.passes.base import Match, Skip
+from hssvd_onnx.passes.exact.base import Edits, ExactPass
 from hssvd_onnx.passes.exact.thin_convolutions import LEAST_GAIN, fastest_split, is_plain
 
 
-def pair_columns(analysis: ModelAnalysis) -> list[str]:
-    changed: list[str] = []
-    for group in list(find_channel_groups(analysis.graph, analysis.trace, analysis.layers, analysis.frozen)):
-        layers = [*group.writers, *group.readers]
-        if not _is_pairable(analysis, group) or any(layer.name in changed for layer in layers):
-            continue
-        columns = analysis.trace.shapes[layers[0].output][3]
-        paired = [_writer(layers[0]), *(_reader(x, columns, analysis.trace.shapes[x.output][3]) for x in group.readers)]
-        before, after = (
-            sum(_time(analysis, *pair) for pair in zip(layers, side, strict=True)) for side in (layers, paired)
-        )
-        if after * LEAST_GAIN < before and min(layer.geometry.after[1] for layer in paired) >= 0:
-            if fixed_size(analysis.graph, layers[0].output, 3) != columns:  # an odd width would lose a column
-                continue
-            analysis.graph.forget_shapes(node.output for node in (*layers[0].nodes, *group.between))
-            for layer in paired:
-                layer.rewrite(analysis.graph, [layer.factor])
-            changed += [layer.name for layer in layers]
-    return changed
+class PairColumns(ExactPass):
+    """Let a layer with few channels write two columns at once, where its readers have a stride of 2."""
+
+    name = "pair_columns"
+
+    def find(self, model: ModelAnalysis) -> Edits:
+        taken: set[str] = set()
+        for group in list(find_channel_groups(model.graph, model.trace, model.layers, model.frozen)):
+            names = [layer.name for layer in (*group.writers, *group.readers)]
+            paired = _paired(model, group) if taken.isdisjoint(names) else "it is already part of a pair"
+            if isinstance(paired, str):
+                yield Skip(names[0], paired)
+            else:
+                taken.update(names)
+                yield Match(names, partial(_pair, model.graph, group, paired))
+
+
+def _paired(model: ModelAnalysis, group: ChannelGroup) -> list[Layer] | str:
+    """The writer and the readers as they would be, or the reason to leave them."""
+    if not _is_pairable(model, group):
+        return "it isn't a plain convolution whose readers all have a stride of 2"
+    layers, shapes = [*group.writers, *group.readers], model.trace.shapes
+    columns = shapes[layers[0].output][3]
+    paired = [_writer(layers[0]), *(_reader(x, columns, shapes[x.output][3]) for x in group.readers)]
+    before, after = (sum(_time(model, *pair) for pair in zip(layers, side, strict=True)) for side in (layers, paired))
+    if after * LEAST_GAIN >= before:
+        return "it would be no faster on this target"
+    if min(layer.geometry.after[1] for layer in paired) < 0:
+        return "a reader leaves out the last columns"
+    if fixed_size(model.graph, layers[0].output, 3) != columns:
+        return "its width is dynamic, and an odd one would lose a column"
+    return paired
+
+
+def _pair(graph: Graph, group: ChannelGroup, paired: list[Layer]) -> None:
+    graph.forget_shapes(node.output for node in (*group.writers[0].nodes, *group.between))
+    for layer in paired:
+        layer.rewrite(graph, [layer.factor])
 
 
 def _is_pairable(analysis: ModelAnalysis, group: ChannelGroup) -> bool:

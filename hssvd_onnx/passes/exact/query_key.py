@@ -4,37 +4,54 @@ The keys' bias adds the same to all of a query's scores, which the softmax ignor
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from hssvd_onnx.analysis.attention import Path, find_attention, ignores_shifts, varying
+from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
+from hssvd_onnx.graph.trace import Trace
+from hssvd_onnx.passes.base import Match, Skip
+from hssvd_onnx.passes.exact.base import Edits, ExactPass
 from hssvd_onnx.passes.pruning.heads import Pair, query_key
 from hssvd_onnx.passes.state import RewriteState
 
 
-def fold_query_key(analysis: ModelAnalysis) -> list[str]:
-    graph, trace = analysis.graph, analysis.trace
-    state, changed = RewriteState(graph, {layer.name: layer for layer in analysis.layers}), []
-    for attention in list(find_attention(graph, trace, analysis.layers)):
-        pair = query_key(graph, attention)
-        if (
-            isinstance(pair, str)
-            or not _is_cheaper(analysis, pair)
-            or (sizes := _one_head(pair.few, pair.size)) is None
-        ):
-            continue
-        query, key = pair.many.layer, pair.few.layer
-        if key.bias is not None and key.bias.any() and not ignores_shifts(graph, trace, attention):
-            continue
-        keys = key.weight.reshape(-1, pair.size, key.inputs)[pair.partners]
-        fold = np.einsum("hdr,hg->hrgd", keys, np.eye(len(keys), dtype=np.float32)).reshape(-1, query.outputs)
-        pair.resize(graph, trace, key.inputs, [pair.many])
-        pair.few.resize(graph, trace, sizes)
-        state.narrow_outputs(query.name, fold)
-        graph.emit("Identity", [key.input], key.name, key.output)
-        changed += [query.name, key.name]
-    return changed
+class FoldQueryKey(ExactPass):
+    """Multiply the keys' weight into the queries', where that is cheaper."""
+
+    name = "fold_query_key"
+
+    def find(self, model: ModelAnalysis) -> Edits:
+        graph, trace = model.graph, model.trace
+        state = RewriteState(graph, {layer.name: layer for layer in model.layers})
+        for attention in list(find_attention(graph, trace, model.layers)):
+            name, pair = attention.softmax.name, query_key(graph, attention)
+            if isinstance(pair, str):
+                yield Skip(name, pair)
+            elif not _is_cheaper(model, pair):
+                yield Skip(name, "it would be no cheaper")
+            elif (sizes := _one_head(pair.few, pair.size)) is None:
+                yield Skip(name, "its heads are grouped, or merged with the batch")
+            elif _has_bias(pair.few.layer) and not ignores_shifts(graph, trace, attention):
+                yield Skip(name, "its keys have a bias, and a mask multiplies its scores")
+            else:
+                yield Match([pair.many.layer.name, pair.few.layer.name], partial(_fold, state, trace, pair, sizes))
+
+
+def _has_bias(layer: Layer) -> bool:
+    return layer.bias is not None and bool(layer.bias.any())
+
+
+def _fold(state: RewriteState, trace: Trace, pair: Pair, sizes: dict[str, dict[int, int]]) -> None:
+    graph, query, key = state.graph, pair.many.layer, pair.few.layer
+    keys = key.weight.reshape(-1, pair.size, key.inputs)[pair.partners]
+    fold = np.einsum("hdr,hg->hrgd", keys, np.eye(len(keys), dtype=np.float32)).reshape(-1, query.outputs)
+    pair.resize(graph, trace, key.inputs, [pair.many])
+    pair.few.resize(graph, trace, sizes)
+    state.narrow_outputs(query.name, fold)
+    graph.emit("Identity", [key.input], key.name, key.output)
 
 
 def _is_cheaper(analysis: ModelAnalysis, pair: Pair) -> bool:

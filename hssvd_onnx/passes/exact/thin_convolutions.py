@@ -7,6 +7,7 @@ the k×1, 1×k split; gathering one stride's worth is space-to-depth, which as a
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -14,6 +15,8 @@ import numpy as np
 from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.analysis.layers import Factor, Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
+from hssvd_onnx.passes.base import Match, Skip
+from hssvd_onnx.passes.exact.base import Edits, ExactPass
 from hssvd_onnx.targets.base import Op
 
 _MOST_CHANNELS = 64
@@ -22,17 +25,22 @@ LEAST_GAIN = 1.05
 _Axis = tuple[int, int, int, int, int]  # taps, stride, dilation, padding before, padding after
 
 
-def rearrange_thin_convolutions(analysis: ModelAnalysis) -> list[str]:
-    changed = []
-    for layer in analysis.layers:
-        if not is_plain(layer):
-            continue
-        op, sizes = analysis.op(layer), analysis.trace.shapes[layer.input][2:]
-        time, windows = fastest_split(analysis, op, layer.geometry, sizes)
-        if windows and time * LEAST_GAIN < analysis.target.time(op):
-            _split(analysis, layer, *windows)
-            changed.append(layer.name)
-    return changed
+class RearrangeThinConvolutions(ExactPass):
+    """Gather neighbouring pixels into channels in front of a convolution that has few inputs."""
+
+    name = "rearrange_thin_convolutions"
+
+    def find(self, model: ModelAnalysis) -> Edits:
+        for layer in (layer for layer in model.layers if layer.is_conv):
+            if not is_plain(layer):
+                yield Skip(layer.name, "it isn't a plain convolution over two axes")
+                continue
+            op, sizes = model.op(layer), model.trace.shapes[layer.input][2:]
+            time, geometries = fastest_split(model, op, layer.geometry, sizes)
+            if geometries and time * LEAST_GAIN < model.target.time(op):
+                yield Match([layer.name], partial(_split, model, layer, *geometries))
+            else:
+                yield Skip(layer.name, "it would be no faster on this target")
 
 
 def is_plain(layer: Layer) -> bool:

@@ -1,5 +1,7 @@
 """`f(x)[:, i] = f(x[:, i])` where `f` treats each token alone: a classifier's last block needs only one of them."""
 
+from functools import partial
+
 import numpy as np
 
 from hssvd_onnx.analysis.model import ModelAnalysis
@@ -7,15 +9,25 @@ from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.operators import ELEMENTWISE
 from hssvd_onnx.graph.trace import Trace
+from hssvd_onnx.passes.base import Match, Skip
+from hssvd_onnx.passes.exact.base import Edits, ExactPass
 
 
-def hoist_token_selection(analysis: ModelAnalysis) -> list[str]:
-    graph, trace, changed = analysis.graph, analysis.trace, []
-    for node in graph.nodes:
-        if (found := _selection(graph, trace, node)) and (region := _region(graph, trace, node, found[0])):
-            _hoist(graph, trace, node, region, *found)
-            changed += [inner.name for inner in reversed(region) if inner.op == "MatMul"]
-    return changed
+class HoistTokenSelection(ExactPass):
+    """Where only one token reaches the output, select it early, so that the last layers run on that token alone."""
+
+    name = "hoist_token_selection"
+
+    def find(self, model: ModelAnalysis) -> Edits:
+        graph, trace = model.graph, model.trace
+        for node in graph.nodes:
+            if not (found := _selection(graph, trace, node)):
+                continue
+            if region := _region(graph, trace, node, found[0]):
+                layers = [inner.name for inner in reversed(region) if inner.op == "MatMul"]
+                yield Match(layers, partial(_hoist, graph, trace, node, region, *found))
+            else:
+                yield Skip(node.name, "no product before it treats each token alone and serves nothing else")
 
 
 def _selection(graph: Graph, trace: Trace, node: Node) -> tuple[int, int] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -13,20 +14,33 @@ from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.operators import SELECTING
 from hssvd_onnx.graph.resizing import hide_resize, resized
 from hssvd_onnx.graph.trace import Trace
+from hssvd_onnx.passes.base import Match, Skip
+from hssvd_onnx.passes.exact.base import Edits, ExactPass
 
 
-def unfuse_projections(analysis: ModelAnalysis) -> list[str]:
-    graph, trace = analysis.graph, analysis.trace
-    fused: dict[Layer, dict[str, Path]] = {}
-    for attention in find_attention(graph, trace, analysis.layers):
-        for role, path in (("query", attention.query), ("key", attention.key), ("value", attention.value)):
-            if isinstance(path, Path) and path.selects:
-                fused.setdefault(path.layer, {})[role] = _until_selected(path)
-    separable = [layer for layer, paths in fused.items() if _is_separable(graph, list(paths.values()))]
-    for layer in separable:
-        for role, path in fused[layer].items():
-            _separate(graph, trace, path, role)
-    return [layer.name for layer in separable]
+class UnfuseProjections(ExactPass):
+    """Split a layer that computes queries, keys and values together into one layer for each."""
+
+    name = "unfuse_projections"
+
+    def find(self, model: ModelAnalysis) -> Edits:
+        graph, trace = model.graph, model.trace
+        fused: dict[Layer, dict[str, Path]] = {}
+        for attention in find_attention(graph, trace, model.layers):
+            for role, path in (("query", attention.query), ("key", attention.key), ("value", attention.value)):
+                if isinstance(path, Path) and path.selects:
+                    fused.setdefault(path.layer, {})[role] = _until_selected(path)
+        separable = [layer for layer, paths in fused.items() if _is_separable(graph, list(paths.values()))]
+        for layer, paths in fused.items():
+            if layer in separable:
+                yield Match([layer.name], partial(_separate_all, graph, trace, paths))
+            else:
+                yield Skip(layer.name, "its parts are interleaved, or something else reads them")
+
+
+def _separate_all(graph: Graph, trace: Trace, paths: dict[str, Path]) -> None:
+    for role, path in paths.items():
+        _separate(graph, trace, path, role)
 
 
 def _until_selected(path: Path) -> Path:

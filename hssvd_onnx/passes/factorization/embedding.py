@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -15,7 +14,9 @@ from hssvd_onnx.graph.node import Node
 from hssvd_onnx.linalg.balance import balanced
 from hssvd_onnx.linalg.moments import damped
 from hssvd_onnx.linalg.spectra import principal, tail_errors
-from hssvd_onnx.passes.candidates import LayerCandidates, Proposal, Sizes
+from hssvd_onnx.passes.base import Skip
+from hssvd_onnx.passes.candidates import LayerCandidates, Sizes
+from hssvd_onnx.passes.lossy import Proposals, propose
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
@@ -92,14 +93,14 @@ def _users(graph: Graph, name: str) -> set[Node]:
     return set(graph.readers(name)).difference(folded).union(*(_users(graph, node.output) for node in folded))
 
 
-def proposals(calibrated: CalibratedModel) -> list[Proposal]:
-    def propose(tables: list[Table], heads: list[Layer]) -> list[LayerCandidates]:
-        return [LowRankTable(calibrated, tables, heads)]
+def _offers(calibrated: CalibratedModel, tables: list[Table], heads: list[Layer]) -> list[LayerCandidates]:
+    return [LowRankTable(calibrated, tables, heads)]
 
+
+def find(calibrated: CalibratedModel) -> Proposals:
     tied: dict[str, list[Table]] = {}
     for table in (site for site in calibrated.sites if isinstance(site, Table)):
         tied.setdefault(_stored(calibrated.graph, table.nodes[0].inputs[0]), []).append(table)
-    result: list[Proposal] = []
     for name, tables in tied.items():
         users, values = _users(calibrated.graph, name), tables[0].values
         heads = [
@@ -109,5 +110,6 @@ def proposals(calibrated: CalibratedModel) -> list[Proposal]:
             if np.array_equal(layer.weight, values)
         ]
         if len(users) == len(tables) + len(heads) and all(np.array_equal(t.values, values) for t in tables[1:]):
-            result.append(partial(propose, tables, heads))
-    return result
+            yield propose([*tables, *heads], _offers, calibrated, tables, heads)
+        else:
+            yield from (Skip(table.name, "something else reads its table, which would stay") for table in tables)

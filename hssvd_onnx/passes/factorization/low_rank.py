@@ -19,7 +19,9 @@ from hssvd_onnx.linalg.forms import Chain, Forms, Split, apply
 from hssvd_onnx.linalg.moments import Weighting
 from hssvd_onnx.linalg.selection import narrowed
 from hssvd_onnx.linalg.spectra import inverse
-from hssvd_onnx.passes.candidates import LayerCandidates, Proposal, Sizes
+from hssvd_onnx.passes.base import Skip
+from hssvd_onnx.passes.candidates import LayerCandidates, Sizes
+from hssvd_onnx.passes.lossy import Proposals, propose
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
@@ -59,7 +61,7 @@ def why_not(layer: Site) -> str:
     return "it is depthwise" if layer.groups > 1 else "its rank is already one"
 
 
-def candidates(calibrated: CalibratedModel) -> list[Layer]:
+def factorizable(calibrated: CalibratedModel) -> list[Layer]:
     return [layer for layer in calibrated.layers if not why_not(layer)]
 
 
@@ -75,32 +77,6 @@ def chain_ops(op: Op, geometry: ConvGeometry, sizes: Shape, axes: Sequence[Shape
         ops.append(replace(shape, positions=positions if part.extra else written, input_positions=positions))
         sizes, positions = after, written
     return ops
-
-
-class Whole(LayerCandidates):
-    """The layer stays one product. It is still refitted, which undoes some of the error upstream for free."""
-
-    form = "whole"
-
-    def __init__(self, calibrated: CalibratedModel, site: Site, untouched: bool = False) -> None:
-        """An `untouched` layer is refitted only if its inputs are narrowed."""
-        self._untouched, self._op = untouched, calibrated.op(site)
-        self.layers, self.ranks, self.drift = (site,), np.zeros((1, 0), int), np.zeros(1)
-        self._refits = isinstance(site, Layer) and not (site.shared or site.addend or site.groups > 1)
-
-    def ops(self, sizes: Sizes) -> list[Op]:
-        inputs, outputs = sizes[self.names[0]]
-        return [replace(self._op, inputs=inputs, outputs=outputs) if isinstance(self.layers[0], Layer) else self._op]
-
-    def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
-        name = self.names[0]
-        if refit and self._refits and (name in state.decodings or not self._untouched):
-            (regression,) = refit.regressions([state.layers[name]])
-            state.update(name, *regression.refine(state.layers[name].weight))
-
-    def refit_parameters(self, option: int) -> int:
-        (site,) = self.layers
-        return site.outputs if self._refits and isinstance(site, Layer) and site.bias is None else 0
 
 
 class LowRank(LayerCandidates):
@@ -240,8 +216,9 @@ def shared_offers(calibrated: CalibratedModel, layers: Sequence[Layer]) -> list[
     return [LowRank(calibrated, layers, MATRIX, [stacked(calibrated, layers)])]
 
 
-def proposals(calibrated: CalibratedModel) -> list[Proposal]:
-    return [
-        *(partial(layer_offers, calibrated, layer) for layer in candidates(calibrated)),
-        *(partial(shared_offers, calibrated, members) for members in siblings(candidates(calibrated))),
-    ]
+def find(calibrated: CalibratedModel) -> Proposals:
+    for layer in calibrated.layers:
+        reason = why_not(layer)
+        yield Skip(layer.name, reason) if reason else propose([layer], layer_offers, calibrated, layer)
+    for members in siblings(factorizable(calibrated)):
+        yield propose(members, shared_offers, calibrated, members)

@@ -1,6 +1,6 @@
 """LSTM and GRU: `x·W ≈ (x·A)·B` in front of the native node, or `[x, h]·[W; R] ≈ [x, h]·A·B` in its place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,8 +18,10 @@ from hssvd_onnx.graph.trace import fixed_size
 from hssvd_onnx.linalg.balance import balanced
 from hssvd_onnx.linalg.forms import Chain, Forms
 from hssvd_onnx.linalg.moments import Moments, Weighting, damped
-from hssvd_onnx.passes.candidates import LayerCandidates, Proposal, Sizes
-from hssvd_onnx.passes.factorization.two_level import SecondLevel, first_ranks
+from hssvd_onnx.passes.base import Skip
+from hssvd_onnx.passes.candidates import LayerCandidates, Sizes
+from hssvd_onnx.passes.factorization.two_level import SecondLevel, TwoLevelSettings, first_ranks
+from hssvd_onnx.passes.lossy import Proposal, Proposals, propose
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
@@ -143,16 +145,16 @@ class JointCell(LayerCandidates):
 class TwoLevelCell(JointCell):
     form = "hssvd"
 
-    def __init__(self, calibrated: CalibratedModel, cell: Cell, steps: int | None) -> None:
+    def __init__(self, calibrated: CalibratedModel, cell: Cell, settings: TwoLevelSettings, steps: int | None) -> None:
         super().__init__(calibrated, cell, steps)
-        matrix, settings = self._directions[0].matrix, calibrated.settings
-        ranks = first_ranks(calibrated, min(matrix.shape))
+        matrix, each = self._directions[0].matrix, settings
+        ranks = first_ranks(calibrated, settings, min(matrix.shape))
         levels = []
         for direction, weighting, split in zip(self._directions, self._weightings, self._splits, strict=True):
-            levels.append(SecondLevel(Forms(direction.matrix, weighting), split, ConvGeometry(), ranks, settings))
-            settings = replace(settings, levels=levels[0].levels, budget="size", fixed=False)  # the same for both
+            levels.append(SecondLevel(Forms(direction.matrix, weighting), split, ConvGeometry(), ranks, each))
+            each = replace(each, levels=levels[0].levels, for_size=True, fixed=False)  # the same for both
         self._level, errors = levels[0], np.sum([level.errors for level in levels], 0)
-        options = self._level.offered(np.max([level.errors for level in levels], 0), calibrated.settings)
+        options = self._level.offered(np.max([level.errors for level in levels], 0), settings)
         self.ranks, self.drift = self._level.ranks[options], errors[options]
         self._stored = [stored[options] * len(levels) for stored in self._level.stored]
 
@@ -188,20 +190,28 @@ def _states(calibrated: CalibratedModel, cell: Cell, cell_directions: Sequence[D
     return [np.concatenate(part).astype(np.float32) for part in rows]
 
 
-def _joint(kind: type[JointCell], calibrated: CalibratedModel, cell: Cell) -> list[LayerCandidates]:
+def _joint(calibrated: CalibratedModel, cell: Cell, make: Callable[[int | None], JointCell]) -> Proposal | Skip:
+    """`make` is given the number of steps to unroll, or `None` for a Scan."""
     node = cell.nodes[0]
+    if reason := why_not_plain(calibrated.graph, node):
+        return Skip(cell.name, reason)
     steps = fixed_size(calibrated.graph, cell.input, node.attributes.get("layout", 0))
     steps = steps if steps and steps <= MAX_UNROLLED else None
-    allowed = not why_not_plain(calibrated.graph, node) and (steps or calibrated.target.runs("Scan"))
-    return [kind(calibrated, cell, steps)] if allowed else []
+    if not steps and not calibrated.target.runs("Scan"):
+        return Skip(cell.name, "it has too many steps to unroll, and the target has no Scan")
+    return propose([cell], lambda: [make(steps)])
 
 
-def proposals(calibrated: CalibratedModel) -> list[Proposal]:
-    def propose(cell: Cell) -> list[LayerCandidates]:
-        return [InputWeights(calibrated, cell), *_joint(JointCell, calibrated, cell)]
-
-    return [partial(propose, site) for site in calibrated.sites if isinstance(site, Cell)]
+def _input_weights(calibrated: CalibratedModel, cell: Cell) -> list[LayerCandidates]:
+    return [InputWeights(calibrated, cell)]
 
 
-def two_level(calibrated: CalibratedModel) -> list[Proposal]:
-    return [partial(_joint, TwoLevelCell, calibrated, site) for site in calibrated.sites if isinstance(site, Cell)]
+def find(calibrated: CalibratedModel) -> Proposals:
+    for cell in (site for site in calibrated.sites if isinstance(site, Cell)):
+        yield propose([cell], _input_weights, calibrated, cell)
+        yield _joint(calibrated, cell, partial(JointCell, calibrated, cell))
+
+
+def find_two_level(calibrated: CalibratedModel, settings: TwoLevelSettings) -> Proposals:
+    for cell in (site for site in calibrated.sites if isinstance(site, Cell)):
+        yield _joint(calibrated, cell, partial(TwoLevelCell, calibrated, cell, settings))

@@ -1,10 +1,9 @@
 """`W ≈ [W_dense; W_tt]`: the outputs that matter most stay dense, and the rest are a tensor-train of three cores."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import TypeGuard
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeGuard
 
 import numpy as np
 from onnx import TensorProto
@@ -17,8 +16,10 @@ from hssvd_onnx.arrays import Array, Shape
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.linalg.spectra import kron_apply
 from hssvd_onnx.linalg.tensors import TensorTrain, digits, train_matrix
-from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, Proposal, Sizes
+from hssvd_onnx.passes.base import Skip
+from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, Sizes
 from hssvd_onnx.passes.factorization import low_rank
+from hssvd_onnx.passes.lossy import LossyPass, Proposals, propose
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
@@ -26,7 +27,25 @@ from hssvd_onnx.targets.base import Op
 _OPTIONS, _LEAST_SIDE = 10, 16
 _STRUCTURED = 0.9
 """The `TensorTrain.concentration` from which `auto` offers a tensor-train."""
-Emit = Callable[..., str]
+
+
+class Emit(Protocol):
+    """Adds a node, and returns its output."""
+
+    def __call__(
+        self, kind: str, *inputs: str | Array | Sequence[int], output: str = "", **attributes: object
+    ) -> str: ...
+
+
+@dataclass(frozen=True)
+class TensorTrainSettings:
+    alpha: float = 0.25
+    """The share of the outputs that stays dense."""
+    ranks: Sequence[int] | None = None
+    fixed: bool = False
+    """Whether each layer gets one option."""
+    screens: bool = False
+    """Whether it is offered only to weights that show its structure."""
 
 
 class HybridTrain(LayerCandidates):
@@ -35,10 +54,12 @@ class HybridTrain(LayerCandidates):
     form, rigid = "htt", True
     layers: tuple[Layer | Table]
 
-    def __init__(self, calibrated: CalibratedModel, layer: Layer | Table, alpha: float, lopsided: bool) -> None:
+    def __init__(
+        self, calibrated: CalibratedModel, layer: Layer | Table, settings: TensorTrainSettings, lopsided: bool
+    ) -> None:
         self.layers, self._op, self._weighting = (layer,), calibrated.op(layer), calibrated.weighting(layer)
         weight = _weight(layer)
-        count = min(round(alpha * len(weight)), len(weight) - 1)
+        count = min(round(settings.alpha * len(weight)), len(weight) - 1)
         order = (
             np.argsort(-self._errors(weight), kind="stable") if calibrated.samples and count else np.arange(len(weight))
         )
@@ -46,9 +67,9 @@ class HybridTrain(LayerCandidates):
         self._digits = _digits(len(self._rest), weight.shape[1], isinstance(layer, Table), lopsided)
         train = TensorTrain(weight[self._rest], *self._digits)
         self.ranks, self.drift = np.zeros((0, 2), int), np.zeros(0)
-        if calibrated.settings.screens and train.concentration() < _STRUCTURED:
+        if settings.screens and train.concentration() < _STRUCTURED:
             return
-        self.energy, self.ranks = float(self._errors(weight).sum()), _ranks(train, calibrated)
+        self.energy, self.ranks = float(self._errors(weight).sum()), _ranks(train, settings.ranks)
         self.drift = np.array([self._errors(self._lost(weight, x)).sum() for x in train.cores(*self.ranks)])
 
     def _errors(self, lost: Array) -> Array:
@@ -150,11 +171,11 @@ def _digits(outputs: int, inputs: int, is_table: bool, lopsided: bool) -> tuple[
     return (-(-outputs // (2 * side)), side, 2), (least, middle, inputs // least // middle)
 
 
-def _ranks(train: TensorTrain, calibrated: CalibratedModel) -> Array:
+def _ranks(train: TensorTrain, given: Sequence[int] | None) -> Array:
     first, middle, last = train.sizes
     most = np.array([min(first, middle * last), min(last, first * middle)])
-    if calibrated.settings.levels:
-        return np.asarray(np.minimum([[side[0] for side in calibrated.settings.levels]], most))
+    if given:
+        return np.asarray(np.minimum([given], most))
     largest = min(most.max(), math.isqrt(first * last))
     ranks = np.minimum(np.unique(np.linspace(1, largest**0.75, _OPTIONS) ** (4 / 3) // 1).astype(int)[:, None], most)
     return np.asarray(np.minimum(ranks, middle * ranks[:, ::-1]))
@@ -169,24 +190,36 @@ def _takes(layer: Site, calibrated: CalibratedModel) -> TypeGuard[Layer | Table]
     return min(layer.inputs, layer.outputs) >= _LEAST_SIDE
 
 
-def _offers(calibrated: CalibratedModel, layer: Layer | Table) -> list[Candidates]:
-    if calibrated.settings.screens:  # dense columns would break up the structure that is looked for
-        return [HybridTrain(calibrated, layer, 0, lopsided=False)]
-    shapes = [False] if isinstance(layer, Table) or calibrated.settings.fixed else [False, True]
-    return [HybridTrain(calibrated, layer, calibrated.settings.alpha, lopsided) for lopsided in shapes]
+def _offers(calibrated: CalibratedModel, site: Layer | Table, settings: TensorTrainSettings) -> list[Candidates]:
+    shapes = [False] if isinstance(site, Table) or settings.fixed or settings.screens else [False, True]
+    return [HybridTrain(calibrated, site, settings, lopsided) for lopsided in shapes]
 
 
-def proposals(calibrated: CalibratedModel) -> list[Proposal]:
-    return [partial(_offers, calibrated, site) for site in calibrated.sites if _takes(site, calibrated)]
+def find_structured(calibrated: CalibratedModel) -> Proposals:
+    """For `auto`. Dense outputs would break up the structure that is looked for, so there are none."""
+    for site in calibrated.sites:
+        if _takes(site, calibrated):
+            yield propose([site], _offers, calibrated, site, TensorTrainSettings(alpha=0, screens=True))
 
 
-def hypoformer(calibrated: CalibratedModel) -> Iterator[Proposal]:
+class HypoformerForms(LossyPass):
     """In a model with attention, tensor-trains for its projections and tables, and low rank for other matrices."""
-    blocks = list(find_attention(calibrated.graph, calibrated.trace, calibrated.layers))
-    paths = (path for x in blocks for path in (x.query, x.key, x.value, x.output))
-    attending = {path.layer for path in paths if isinstance(path, Path)}
-    for site in (site for site in calibrated.sites if _takes(site, calibrated)):
-        if not attending or site in attending or isinstance(site, Table):
-            yield partial(_offers, calibrated, site)
-        elif not calibrated.settings.fixed:
-            yield partial(low_rank.layer_offers, calibrated, site)
+
+    name = "htt"
+
+    def __init__(self, settings: TensorTrainSettings) -> None:
+        self._settings = settings
+
+    def find(self, model: CalibratedModel) -> Proposals:
+        blocks = list(find_attention(model.graph, model.trace, model.layers))
+        paths = (path for x in blocks for path in (x.query, x.key, x.value, x.output))
+        attending = {path.layer for path in paths if isinstance(path, Path)}
+        for site in model.sites:
+            if not _takes(site, model):
+                yield Skip(site.name, f"a tensor-train needs a matrix of its own, of at least {_LEAST_SIDE} a side")
+            elif isinstance(site, Table) or not attending or site in attending:
+                yield propose([site], _offers, model, site, self._settings)
+            elif not self._settings.fixed:
+                yield propose([site], low_rank.layer_offers, model, site)
+            else:
+                yield Skip(site.name, "--ranks are those of attention's tensor-trains")

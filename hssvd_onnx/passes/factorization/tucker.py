@@ -7,16 +7,18 @@ from functools import partial
 import numpy as np
 from scipy import linalg
 
-from hssvd_onnx.analysis.channel_groups import ChannelGroup, find_channel_groups
+from hssvd_onnx.analysis.channel_groups import ChannelGroup
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.linalg.forms import Forms, input_metric
 from hssvd_onnx.linalg.spectra import principal, tail_errors
 from hssvd_onnx.linalg.vbmf import joined, vbmf_rank
-from hssvd_onnx.passes.candidates import Candidates, Proposal
+from hssvd_onnx.passes.base import Skip
+from hssvd_onnx.passes.candidates import Candidates
 from hssvd_onnx.passes.factorization import low_rank
-from hssvd_onnx.passes.pruning.channels import GroupWidth
+from hssvd_onnx.passes.lossy import LossyPass, Proposals, propose
+from hssvd_onnx.passes.pruning.channels import GroupWidth, find_groups
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 
@@ -48,21 +50,31 @@ def _neighbours(calibrated: CalibratedModel) -> Iterator[tuple[Layer, Layer]]:
                 names += [read for read in node.reads if read in calibrated.trace.live and read not in names]
 
 
-def proposals(calibrated: CalibratedModel) -> list[Proposal]:
-    pairs = list(_neighbours(calibrated)) if calibrated.settings.fixed else []
+class TuckerForms(LossyPass):
+    """Tucker-2 for kernels, and plain low rank for matrices. With `fixed`, only kernels, at the ranks of joint VBMF."""
 
-    def propose(layer: Layer) -> list[Candidates]:
-        form = low_rank.MATRIX if layer.geometry.taps == 1 else low_rank.TUCKER if calibrated.samples else _ITERATED
-        ranks = None
-        if calibrated.settings.fixed:
-            before = _boundary([writer for writer, reader in pairs if reader is layer], [layer])
-            after = _boundary([layer], [reader for writer, reader in pairs if writer is layer][:1])
-            ranks = [np.array([_rank(calibrated, boundary)]) for boundary in (before, after)]
-        return [low_rank.LowRank(calibrated, [layer], form, low_rank.by_groups(calibrated, layer), ranks)]
+    name = "tucker"
 
-    layers = low_rank.candidates(calibrated)
-    kernels = [layer for layer in layers if layer.geometry.taps > 1 and layer.groups == 1]
-    return [partial(propose, layer) for layer in (kernels if calibrated.settings.fixed else layers)]
+    def __init__(self, fixed: bool) -> None:
+        self._fixed = fixed
+
+    def find(self, model: CalibratedModel) -> Proposals:
+        pairs = list(_neighbours(model)) if self._fixed else []
+
+        def offers(layer: Layer) -> list[Candidates]:
+            form = low_rank.MATRIX if layer.geometry.taps == 1 else low_rank.TUCKER if model.samples else _ITERATED
+            ranks = None
+            if self._fixed:
+                before = _boundary([writer for writer, reader in pairs if reader is layer], [layer])
+                after = _boundary([layer], [reader for writer, reader in pairs if writer is layer][:1])
+                ranks = [np.array([_rank(model, boundary)]) for boundary in (before, after)]
+            return [low_rank.LowRank(model, [layer], form, low_rank.by_groups(model, layer), ranks)]
+
+        for layer in low_rank.factorizable(model):
+            if self._fixed and (layer.geometry.taps == 1 or layer.groups > 1):
+                yield Skip(layer.name, "VBMF gives ranks only for k×k convolutions with one group")
+            else:
+                yield propose([layer], offers, layer)
 
 
 class PrincipalChannels(GroupWidth):
@@ -71,14 +83,14 @@ class PrincipalChannels(GroupWidth):
 
     form = "tucker-pca"
 
-    def __init__(self, calibrated: CalibratedModel, group: ChannelGroup) -> None:
+    def __init__(self, calibrated: CalibratedModel, group: ChannelGroup, fixed: bool) -> None:
         super().__init__(calibrated, group)
         boundary, weighting = _boundary(group.writers, group.readers), calibrated.weighting(group.readers[0])
         metric = sum(input_metric(layer.weight, calibrated.weighting(layer)) for layer in group.readers)
         grams = [weighting.channels, metric] if calibrated.samples else [boundary @ boundary.T]
         gram = np.array([x / max(np.trace(x), 1e-30) for x in grams], np.float32).mean(0)
         self._basis = principal(gram, np.eye(group.width, dtype=np.float32))
-        if calibrated.settings.fixed:
+        if fixed:
             self.ranks = np.unique([_rank(calibrated, boundary), group.width])[:, None]
         self.energy = float(np.sum(metric * weighting.channels) / 2)
         self.drift = 2 * self.energy * tail_errors(self._basis.energies)[self.ranks[:, 0]]
@@ -89,11 +101,13 @@ class PrincipalChannels(GroupWidth):
         self.narrow(state, kept, linalg.polar(components[:, kept].T)[0] @ components)
 
 
-def pca_proposals(calibrated: CalibratedModel) -> list[Proposal]:
-    def propose(group: ChannelGroup) -> list[Candidates]:
-        return [PrincipalChannels(calibrated, group)]
+class TuckerPcaForms(LossyPass):
+    """Move the channels between two layers to their principal components, and keep the first."""
 
-    return [
-        partial(propose, x)
-        for x in find_channel_groups(calibrated.graph, calibrated.trace, calibrated.layers, calibrated.frozen)
-    ]
+    name = "tucker-pca"
+
+    def __init__(self, fixed: bool) -> None:
+        self._fixed = fixed
+
+    def find(self, model: CalibratedModel) -> Proposals:
+        return find_groups(model, lambda group: PrincipalChannels(model, group, self._fixed))

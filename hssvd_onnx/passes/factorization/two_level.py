@@ -4,22 +4,22 @@ HSSVD's second level and KCPStack's CP-factored filters are this one structure. 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hssvd_onnx.analysis.geometry import ConvGeometry
 from hssvd_onnx.analysis.layers import Factor, Layer
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.calibration.model import CalibratedModel
-from hssvd_onnx.calibration.settings import Settings
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.linalg.balance import balanced
 from hssvd_onnx.linalg.folding import Folds, fold_shape, true_errors
 from hssvd_onnx.linalg.forms import Chain, Forms, Split
 from hssvd_onnx.linalg.moments import Weighting
 from hssvd_onnx.passes.candidates import Sizes
-from hssvd_onnx.passes.factorization.low_rank import LowRank, pair_form
+from hssvd_onnx.passes.factorization.low_rank import LowRank, pair_form, stacked
 from hssvd_onnx.targets.base import Op
 
 _LEVELS = 5
@@ -27,10 +27,33 @@ _STRUCTURED = 0.9
 """`auto` folds a factor only if its first vectors keep this share of their energy in half of their parameters."""
 
 
+@dataclass(frozen=True)
+class TwoLevelSettings:
+    """What a user or a paper has fixed about the ranks, where the allocator would otherwise choose."""
+
+    for_size: bool = False
+    """Whether parameters are what is to be saved."""
+    fixed: bool = False
+    """Whether each layer gets one option."""
+    screens: bool = False
+    """Whether a second level is offered only to weights that show its structure."""
+    rank: int | None = None
+    levels: Sequence[Sequence[int] | Array] | None = None
+    """For each side, the second ranks to offer, best first."""
+    mse: float | None = None
+
+    @property
+    def choices(self) -> int | None:
+        """How many of `levels` compete: only a budget on size can tell them apart."""
+        return None if self.for_size and not self.fixed else 1
+
+
 class SecondLevel:
     """The options `R, R_A, R_B` of one weight. `R_A` is on the side of its inputs, and 0 leaves a side unfolded."""
 
-    def __init__(self, forms: Forms, split: Split, geometry: ConvGeometry, ranks: Array, settings: Settings) -> None:
+    def __init__(
+        self, forms: Forms, split: Split, geometry: ConvGeometry, ranks: Array, settings: TwoLevelSettings
+    ) -> None:
         self._geometry, self._values = geometry, forms.weight.size
         weight, sample = forms.weight, self._folds(balanced(split.chain(8)))
         levels = self.levels = [_levels(folds, settings, side) for side, folds in enumerate(sample)]
@@ -44,7 +67,7 @@ class SecondLevel:
             errors = true_errors(weight, forms.weighting, firsts, [second.vectors(level).T for level in levels[1]])
             self.errors = errors[..., ranks].ravel()
 
-    def offered(self, errors: Array, settings: Settings) -> Array:
+    def offered(self, errors: Array, settings: TwoLevelSettings) -> Array:
         """Which options to offer. Under `--mse` that is Algorithm 2's: the smallest whose true error is within it."""
         if settings.mse is None:  # those that fold, unless none can and nothing else offers plain factors
             folding = self.ranks[:, 1:].any(1)
@@ -67,7 +90,7 @@ class SecondLevel:
         first, second = self._folds(chain)
         return [self._unfolded(first.vectors(levels[0])), second.vectors(levels[1]).T]
 
-    def store(self, graph: Graph, stem: str, chain: Chain, levels: Array, dtype: np.dtype[np.generic]) -> list[str]:
+    def store(self, graph: Graph, stem: str, chain: Chain, levels: Array, dtype: DTypeLike) -> list[str]:
         """Tensors that equal the factors, the first with a kernel's columns in ONNX's order."""
         names = []
         for index, (folds, level) in enumerate(zip(self._folds(chain), levels, strict=True)):
@@ -83,7 +106,7 @@ class SecondLevel:
         return names
 
 
-def _levels(folds: Folds, settings: Settings, side: int) -> Array:
+def _levels(folds: Folds, settings: TwoLevelSettings, side: int) -> Array:
     """The second ranks to offer for one side: only those that save parameters."""
     most = (folds.rows.shape[1] - 1) // sum(folds.shape)
     if settings.levels is not None:
@@ -97,14 +120,15 @@ def _levels(folds: Folds, settings: Settings, side: int) -> Array:
     return spread if kept > _STRUCTURED * np.square(folds.rows).sum() else spread[:1]
 
 
-def first_ranks(calibrated: CalibratedModel, full: int, default: int | None = None) -> Array:
-    settings = calibrated.settings
+def first_ranks(
+    calibrated: CalibratedModel, settings: TwoLevelSettings, full: int, default: int | None = None
+) -> Array:
     if settings.mse is not None:
         return np.arange(1, full + 1)
     if settings.fixed:
         return np.array([min(settings.rank or default or full, full)])
     # Where only size counts, a rank need not fill the target's vectors.
-    between = np.geomspace(1, full, 64).round().astype(int)[: 64 * (settings.budget == "size")]
+    between = np.geomspace(1, full, 64).round().astype(int) if settings.for_size else np.zeros(0, int)
     return np.union1d(calibrated.steps(full + 1), between)
 
 
@@ -112,11 +136,17 @@ class TwoLevel(LowRank):
     rigid = True
 
     def __init__(
-        self, calibrated: CalibratedModel, layers: Sequence[Layer], forms: Forms, name: str, rank: int | None = None
+        self,
+        calibrated: CalibratedModel,
+        layers: Sequence[Layer],
+        settings: TwoLevelSettings,
+        name: str,
+        rank: int | None = None,
     ) -> None:
+        forms = stacked(calibrated, layers)
         super().__init__(calibrated, layers, pair_form(layers[0].geometry), [forms])
-        split, settings = self._splits[0], calibrated.settings
-        ranks = first_ranks(calibrated, min(forms.weight.shape), rank)
+        split = self._splits[0]
+        ranks = first_ranks(calibrated, settings, min(forms.weight.shape), rank)
         self._level = SecondLevel(forms, split, layers[0].geometry, ranks, settings)
         options = self._level.offered(self._level.errors, settings)
         self.form, self.ranks, self.drift = name, self._level.ranks[options], self._level.errors[options]

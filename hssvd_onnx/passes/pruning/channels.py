@@ -1,17 +1,21 @@
 """`W₂ · f(W₁ x) ≈ W₂ M · f(W₁[kept] x)`: drop hidden channels, and predict them from those that stay."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from hssvd_onnx.analysis.channel_groups import ChannelGroup, find_channel_groups
+from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.linalg.forms import input_metric
 from hssvd_onnx.linalg.selection import eliminate
 from hssvd_onnx.linalg.spectra import root
-from hssvd_onnx.passes.candidates import Proposal, WidthCandidates
+from hssvd_onnx.passes.base import Skip
+from hssvd_onnx.passes.candidates import WidthCandidates
+from hssvd_onnx.passes.lossy import Proposals, propose
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
@@ -56,11 +60,19 @@ class PrunedChannels(GroupWidth):
         self.narrow(state, kept, kept)
 
 
-def proposals(calibrated: CalibratedModel) -> list[Proposal]:
-    def propose(group: ChannelGroup) -> list[WidthCandidates]:
-        return [PrunedChannels(calibrated, group)]
+def find_groups(calibrated: CalibratedModel, make: Callable[[ChannelGroup], GroupWidth]) -> Proposals:
+    """A proposal for each group of channels, with the candidates that `make` gives it."""
 
-    return [
-        partial(propose, group)
-        for group in find_channel_groups(calibrated.graph, calibrated.trace, calibrated.layers, calibrated.frozen)
-    ]
+    def offers(group: ChannelGroup) -> list[GroupWidth]:
+        return [make(group)]
+
+    grouped: set[Layer] = set()
+    for group in find_channel_groups(calibrated.graph, calibrated.trace, calibrated.layers, calibrated.frozen):
+        grouped.update(group.writers, group.readers)
+        yield propose([*group.writers, *group.readers], offers, group)
+    for layer in (layer for layer in calibrated.layers if layer not in grouped):
+        yield Skip(layer.name, "its channels also reach an output, a residual sum or a node that mixes them")
+
+
+def find(calibrated: CalibratedModel) -> Proposals:
+    return find_groups(calibrated, partial(PrunedChannels, calibrated))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -16,7 +15,9 @@ from hssvd_onnx.graph.trace import Trace
 from hssvd_onnx.linalg.forms import input_metric
 from hssvd_onnx.linalg.moments import damped
 from hssvd_onnx.linalg.spectra import Basis, principal, tail_errors
-from hssvd_onnx.passes.candidates import Proposal, WidthCandidates
+from hssvd_onnx.passes.base import Skip
+from hssvd_onnx.passes.candidates import WidthCandidates
+from hssvd_onnx.passes.lossy import Proposals, propose
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.targets.base import Op
@@ -155,15 +156,14 @@ class ValueSize(HeadSize):
         )
 
 
-def proposals(calibrated: CalibratedModel) -> list[Proposal]:
-    def propose(attention: Attention) -> list[WidthCandidates]:
-        scores, context = query_key(calibrated.graph, attention), value_output(calibrated.graph, attention)
-        return [
-            *([QueryKeySize(calibrated, scores)] if isinstance(scores, Pair) else []),
-            *([ValueSize(calibrated, context)] if isinstance(context, Pair) else []),
-        ]
+def _offers(calibrated: CalibratedModel, kind: type[QueryKeySize | ValueSize], pair: Pair) -> list[WidthCandidates]:
+    return [kind(calibrated, pair)]
 
-    return [
-        partial(propose, attention)
-        for attention in find_attention(calibrated.graph, calibrated.trace, calibrated.layers)
-    ]
+
+def find(calibrated: CalibratedModel) -> Proposals:
+    for attention in find_attention(calibrated.graph, calibrated.trace, calibrated.layers):
+        for kind, match in ((QueryKeySize, query_key), (ValueSize, value_output)):
+            if isinstance(pair := match(calibrated.graph, attention), str):
+                yield Skip(attention.softmax.name, pair)
+            else:
+                yield propose([pair.many.layer, pair.few.layer], _offers, calibrated, kind, pair)

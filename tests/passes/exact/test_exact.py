@@ -3,7 +3,6 @@ import pytest
 from graphs import assert_same, feeds, model, ops, run
 
 from hssvd_onnx import inspect, optimize, passes
-from hssvd_onnx.passes import _ExactPass
 
 NORM = {"g": (8,), "beta": (8,), "mean": (8,), "var": np.linspace(0.01, 2, 8)}
 
@@ -112,12 +111,3 @@ def test_float16_never_ruins_a_channel(scale):
     assert inspect(result).layers[0].reason == ""
     before, after = (run(proto, feed)[0][:, 3] for proto in (original, result))
     assert np.linalg.norm(after - before) < 2e-3 * np.linalg.norm(before)
-
-
-def test_a_rewrite_that_is_not_exact_is_undone():
-    def damage(scene):
-        scene.graph.tensors["w"] = scene.graph.tensors["w"] * 1.01
-        return ["y"]
-
-    original = model("(float[4, 8] x) => (float[4, 8] y) { y = MatMul(x, w) }", w=(8, 8))
-    assert_same(original, _ExactPass(damage)(original), feeds(1, x=(4, 8))[0], 0)

@@ -5,7 +5,6 @@ from graphs import SAMPLES, assert_same, built, calibrated, error, feeds, model,
 from hssvd_onnx import inspect, optimize, passes
 from hssvd_onnx.analysis.model import analyze
 from hssvd_onnx.graph.io import load_graph
-from hssvd_onnx.passes.exact.query_key import fold_query_key
 from hssvd_onnx.passes.pruning import heads
 from hssvd_onnx.targets import Cpu
 
@@ -122,7 +121,10 @@ def test_the_keys_bias_is_dropped_only_where_the_softmax_ignores_it(masking, fol
     original = attention(body.replace("z = Div(s, three)", masking), ", float[N, 1, 1, L] gate", width=4)
     graph = load_graph(original)
     feed = feeds(1, x=(1, 64, 4))[0] | {"gate": np.ones((1, 1, 1, 64), np.float32)}
-    assert bool(fold_query_key(analyze(graph, feed, Cpu()))) == folds
+    (found,) = passes.fold_query_key.find(analyze(graph, feed, Cpu()))
+    assert isinstance(found, passes.Match) == folds
+    if folds:
+        found.apply()
     feed["gate"][..., 32:] = 0
     assert_same(original, graph.to_model(), feed)
 

@@ -1,0 +1,58 @@
+"""Our own recipe: all forms compete for the budget, and every layer is refitted."""
+
+from collections.abc import Sequence
+
+from hssvd_onnx import passes
+from hssvd_onnx.compression.methods.base import Method
+from hssvd_onnx.passes import ExactPass, LossyPass
+from hssvd_onnx.targets import Capabilities
+
+
+class Recipe(Method):
+    """All of it but the choice of forms."""
+
+    needs_data = seeks_speed = refits_whole_layers = True
+    default_saving = "latency"
+
+    def exact_passes(self, target: Capabilities) -> Sequence[ExactPass]:
+        chosen: list[ExactPass] = [
+            passes.fold_batch_normalization,
+            passes.remove_dead_channels,
+            passes.hoist_token_selection,
+            passes.split_low_rank,
+        ]
+        if target.pads_channels and self.saves == "latency":  # these trade MACs for time
+            chosen += [passes.pair_columns, passes.rearrange_thin_convolutions]
+        return chosen
+
+    def preparing_passes(self) -> Sequence[ExactPass]:
+        return [passes.unfuse_projections]
+
+    def finishing_passes(self) -> Sequence[ExactPass]:
+        return [] if self.saves == "size" else [passes.fold_query_key]  # the fold adds parameters
+
+
+class Auto(Recipe):
+    name = "auto"
+
+    def lossy_passes(self) -> Sequence[LossyPass]:
+        return [passes.factorize, passes.narrow]
+
+    def check_without_data(self) -> None:
+        """Without a budget either, it makes only exact rewrites."""
+        if self.budget:
+            super().check_without_data()
+
+
+class Factorize(Recipe):
+    name = "factorize"
+
+    def lossy_passes(self) -> Sequence[LossyPass]:
+        return [passes.factorize]
+
+
+class Narrow(Recipe):
+    name = "narrow"
+
+    def lossy_passes(self) -> Sequence[LossyPass]:
+        return [passes.narrow]

@@ -1,0 +1,104 @@
+"""What became of each layer and attention block, and why."""
+
+from collections import defaultdict
+
+from hssvd_onnx.analysis.attention import find_attention
+from hssvd_onnx.analysis.model import ModelAnalysis
+from hssvd_onnx.analysis.sites import Site
+from hssvd_onnx.analysis.tables_and_cells import Cell, Table
+from hssvd_onnx.compression.allocator import Choice
+from hssvd_onnx.compression.proposals import Proposed
+from hssvd_onnx.compression.stages import WorkingModel
+from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.node import Node
+from hssvd_onnx.passes.candidates import WidthCandidates
+from hssvd_onnx.passes.factorization.low_rank import why_not
+from hssvd_onnx.passes.pruning.heads import query_key, value_output
+from hssvd_onnx.passes.whole import Whole
+from hssvd_onnx.reporting.schema import LayerReport
+
+
+def all_sites(analysis: ModelAnalysis) -> list[Site]:
+    """Every layer, table and cell, in graph order."""
+    place = {node: index for index, node in enumerate(analysis.ops)}
+    sites = [*analysis.layers, *analysis.frozen, *analysis.others]
+    return sorted(sites, key=lambda site: place[site.nodes[0]])
+
+
+def obstacle(analysis: ModelAnalysis, site: Site) -> str:
+    """Why no budget would factorize a site."""
+    return why_not(site) if analysis.allows(site.name) else "--skip or --only excludes it"
+
+
+def describe_layers(model: WorkingModel) -> list[LayerReport]:
+    result, proposed = model.analysis, model.compression.proposed if model.compression else None
+    analysis = proposed.model if proposed else result
+    plan = model.compression.outcome.plan if model.compression else None
+    chosen: dict[str, Choice] = {}
+    narrowed: dict[str, dict[str, int]] = {}
+    shares: dict[str, float] = defaultdict(float)
+    for curve, option in plan.choices if plan else ():
+        for name in curve.names:
+            shares[name] += float(curve.drift[option]) / len(curve.names) / ((plan and plan.drift) or 1)
+        if isinstance(curve, WidthCandidates):
+            for side, units in (("inputs", curve.readers), ("outputs", curve.writers)):
+                for name, unit in units.items():
+                    narrowed.setdefault(name, {})[side] = int(curve.ranks[option, 0]) * unit
+        elif not isinstance(curve, Whole):
+            chosen |= dict.fromkeys(curve.names, (curve, option))
+    offered = {
+        name
+        for curve in (proposed.candidates if proposed else ())
+        if not isinstance(curve, Whole)
+        for name in curve.names
+    }
+    reports: list[LayerReport] = []
+    uncounted = dict(result.ops)
+    for site in all_sites(analysis):
+        form, ranks, widths = "narrowed", [], narrowed.get(site.name, {})
+        if site.name in chosen:
+            curve, option = chosen[site.name]
+            form, ranks = curve.form, curve.ranks[option].tolist()
+        macs = int(analysis.op(site).macs)
+        if ranks or widths:
+            nodes = _nodes(result.graph, site)
+            after = int(sum(uncounted.pop(node).macs for node in nodes if node in uncounted))  # a shared factor once
+            names = [node.name for node in nodes]
+            reports.append(
+                LayerReport(site.name, site.op, form, ranks, widths, names, "", macs, after, shares[site.name])
+            )
+        else:
+            reason = _reason(analysis, site, proposed, site.name in offered)
+            reports.append(LayerReport(site.name, site.op, "whole", [], {}, [], reason, macs, macs))
+    return [*reports, *(LayerReport(x.name, x.op, "whole", [], {}, [], x.reason) for x in analysis.refusals)]
+
+
+def _nodes(graph: Graph, site: Site) -> list[Node]:
+    """The nodes that now compute what a site did."""
+    outputs = filter(None, site.nodes[-1].outputs if isinstance(site, Cell) else [site.output])
+    return graph.upstream(outputs, {site.input, *site.nodes[0].inputs})
+
+
+def _reason(analysis: ModelAnalysis, site: Site, proposed: Proposed | None, offered: bool) -> str:
+    if reason := obstacle(analysis, site):
+        return reason
+    if not proposed:
+        return "no lossy rewrite was needed or allowed"
+    if offered:
+        return "its forms are slower, or save less for their drift than those of other layers"
+    if isinstance(site, Table) and proposed.model.saves != "size":
+        return "tables shrink only under --size"
+    return proposed.skipped.get(site.name, "this method has no smaller form for it")
+
+
+def describe_attention(analysis: ModelAnalysis) -> dict[str, str]:
+    """For each attention block, by the name of its Softmax, what can be done to its heads."""
+    blocks = {}
+    for attention in find_attention(analysis.graph, analysis.trace, [*analysis.layers, *analysis.frozen]):
+        pairs = {"query-key": query_key(analysis.graph, attention), "value": value_output(analysis.graph, attention)}
+        parts = (
+            f"{side} size stays: {pair}" if isinstance(pair, str) else f"{side} size can shrink"
+            for side, pair in pairs.items()
+        )
+        blocks[attention.softmax.name] = "; ".join(parts)
+    return blocks
