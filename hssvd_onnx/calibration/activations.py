@@ -43,8 +43,8 @@ class ActivationCache:
         if count > len(self.states):
             self.states += parallel(Session(self.graph, keep), self.samples[len(self.states) : count])
 
-    def run(self, graph: Graph, wanted: Sequence[str]) -> Iterator[Feed]:
-        """Go on from the current states through `graph`, which must agree with ours on all that has run."""
+    def run(self, graph: Graph, wanted: Sequence[str], count: int | None = None) -> Iterator[Feed]:
+        """Go on from the first `count` states through `graph`, which must agree with ours on all that has run."""
         needed = {*wanted, *(name for node in graph.upstream(wanted, self.states[0]) for name in node.reads)}
         given = {
             name: describe(name, [state[name] for state in self.states]) for name in self.states[0] if name in needed
@@ -55,4 +55,4 @@ class ActivationCache:
         def step(index: int) -> Feed:
             return session(self.samples[index] | self.states[index] if from_inputs else self.states[index])
 
-        return parallel(step, range(len(self.states)))
+        return parallel(step, range(len(self.states))[:count])

@@ -43,6 +43,11 @@ class LayerStatistics:
         """Their mean, where every sample has the same positions."""
         return np.mean(self.importance, 0) if len({len(weights) for weights in self.importance}) == 1 else None
 
+    @cached_property
+    def rows(self) -> float:
+        """How many equally important positions the samples are worth. Where one token decides, it is their number."""
+        return float(sum(x.sum() ** 2 / max(x @ x, 1e-30) for x in self.importance))
+
     def weights(self, index: int, feed: Feed, layer: Site, shape: Shape, padding: Padding | None) -> Array:
         """How much each output position of a sample matters. It sums to one for a sample of the usual weight."""
         if index < len(self.importance):

@@ -4,7 +4,6 @@ Statistics treat positions as independent, and so under-predict by a factor that
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -23,6 +22,8 @@ MAX_PROBES = 96
 _MACS, _NODES = 3e10, 1e5
 """Each probe runs on as many samples as both of these buy, within the bounds below."""
 _SAMPLES = 16, 96
+_MORE, _MOST_SAMPLES = 4, 128
+"""A probe whose loss comes from rare samples may cost this many times more, up to that many samples."""
 _FLOOR = 1e-12
 _NEAR = 0.7
 """A probe speaks for options whose predicted drift is within this logarithm of its own."""
@@ -30,23 +31,39 @@ _NEAR = 0.7
 
 class SensitivityProbes:
     def __init__(self, calibrated: CalibratedModel, curves: Sequence[Candidates], evaluator: DriftEvaluator) -> None:
-        ops = calibrated.ops.values()
-        affordable = min(_MACS / max(float(sum(op.macs for op in ops)), 1), _NODES / len(ops))
-        self._samples = list(calibrated.samples[-int(np.clip(affordable, *_SAMPLES)) :])
+        ops = calibrated.ops
+        remaining = np.cumsum([op.macs for op in ops.values()][::-1])[::-1] + 1
+        self._remaining = dict(zip(ops, remaining.tolist(), strict=True))
+        """The MACs from each node to the end."""
+        self._usual = int(np.clip(min(_MACS / remaining[0], _NODES / len(ops)), *_SAMPLES))
+        self._samples = calibrated.samples[: -_MOST_SAMPLES - 1 : -1]  # the statistics came from the first ones
         self._calibrated, self._evaluator = calibrated, evaluator
         self._predicted = {curve: curve.drift for curve in curves if curve.drift.any()}
+        self._originals: list[Feed] = []
         self._trials: list[tuple[Candidates, float, Array]] = []
         self._points: dict[Candidates, list[tuple[float, float]]] = {}
         """The logarithms of predicted and measured drift."""
         self._place = {layer.name: place for place, layer in enumerate(calibrated.sites)}
 
-    @cached_property
-    def _originals(self) -> list[Feed]:
+    def _count(self, curve: Candidates) -> int:
+        """The samples for a probe.
+
+        Pruning picks the channels that were quiet in the statistics. Where those saw fewer rows than there are
+        channels, as at a class token, many are quiet by chance and fire on a rare new sample.
+        """
+        statistics, count = self._calibrated.statistics.layers, self._usual
+        readers = [x for x in curve.layers if isinstance(curve, WidthCandidates) and x.name in curve.readers]
+        if any(statistics[x.name].rows < x.strip for x in readers):
+            affordable = min(_MACS / self._remaining[curve.layers[0].nodes[0]], _NODES / len(self._remaining))
+            count = max(count, int(_MORE * affordable))
+        return min(count, len(self._samples))
+
+    def _run_original(self, count: int) -> None:
         """A probe measures what one change adds, so it leaves out whatever an earlier stage has lost."""
-        model = self._calibrated
-        return list(
-            parallel(self._evaluator.open(model.graph) if model.teacher else self._evaluator.session, self._samples)
-        )
+        if count > len(self._originals):
+            model, evaluator = self._calibrated, self._evaluator
+            session = evaluator.open(model.graph) if model.teacher else evaluator.session
+            self._originals += parallel(session, self._samples[len(self._originals) : count])
 
     def probe(self, choices: Sequence[Choice], progress: Progress) -> None:
         """Measure the choices that earlier probes don't cover, and correct every curve."""
@@ -55,12 +72,14 @@ class SensitivityProbes:
             wanted = [
                 wanted[index] for index in np.sort(np.random.default_rng(0).permutation(len(wanted))[:MAX_PROBES])
             ]
+        self._run_original(max(map(self._count, (curve for curve, _ in wanted)), default=0))
         cache = ActivationCache(self._calibrated.graph, self._samples)
         for curve, option in track(wanted, "probing", progress):
-            cache.advance([curve.layers[0].input], len(self._samples))
+            count = self._count(curve)
+            cache.advance([curve.layers[0].input], max(count, len(cache.states)))
             state = RewriteState.of(self._calibrated.graph, self._calibrated.sites)
             curve.build(state, option, None)
-            outputs = cache.run(state.graph, self._evaluator.watched(state.graph))
+            outputs = cache.run(state.graph, self._evaluator.watched(state.graph), count)
             losses = np.maximum(list(map(self._evaluator.loss, self._samples, self._originals, outputs)), _FLOOR)
             self._trials.append((curve, float(np.log(self._predicted[curve][option])), losses))
         self._points = {}
@@ -104,7 +123,9 @@ def _pooled(losses: Sequence[Array]) -> list[float]:
     """
     if not losses:
         return []
-    table = np.array(losses)
-    sensitivity = (table / table.mean(1, keepdims=True)).mean(0)
+    table = np.full((len(losses), max(map(len, losses))), np.nan)
+    for row, loss in zip(table, losses, strict=True):
+        row[: len(loss)] = loss / loss.mean()
+    sensitivity = np.nanmean(table, 0)
     weights = 1 / (sensitivity + 0.1)
-    return list(table @ weights / (sensitivity @ weights))
+    return [float(loss @ weights[: len(loss)] / (sensitivity * weights)[: len(loss)].sum()) for loss in losses]

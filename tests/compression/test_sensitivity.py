@@ -5,6 +5,7 @@ from graphs import built, context_of, feeds, model, proposed, run
 from hssvd_onnx.compression.calibrate import calibrate
 from hssvd_onnx.compression.sensitivity import SensitivityProbes
 from hssvd_onnx.passes.factorization import low_rank
+from hssvd_onnx.passes.pruning import channels
 from hssvd_onnx.system.progress import silent
 
 TEXT = "(float[1, 32] x) => (float[1, 32] y) { [a] h = MatMul(x, u) r = Tanh(h) [b] y = MatMul(r, w) }"
@@ -39,3 +40,18 @@ def test_a_layer_without_a_probe_borrows_its_neighbours_correction_and_nothing_i
     assert abs(first[3] - 1) > 0.001
     np.testing.assert_allclose(second, first[3], rtol=1e-5)
     assert steps == [1, 1, 0]
+
+
+def test_pruning_is_probed_on_more_samples_where_the_statistics_saw_few_rows(monkeypatch):
+    """The first channel fires on one sample alone, which is beyond those of a usual probe."""
+    monkeypatch.setattr("hssvd_onnx.compression.sensitivity._SAMPLES", (16, 16))
+    rng, samples = np.random.default_rng(0), feeds(600, x=(1, 8))
+    first, bias = rng.standard_normal((8, 1024)), np.zeros(1024)
+    first[:, 0], bias[0], samples[-60]["x"][0, 0] = 1000 * np.eye(8)[0], -6000, 7
+    text = "(float[1, 8] x) => (float[1, 8] y) { h = Gemm(x, u, b) r = Relu(h) y = MatMul(r, w) }"
+    context = context_of(model(text, u=first, b=bias, w=(1024, 8)), samples, "flops")
+    found = calibrate(context, context.original)
+    (curve,) = proposed(channels, found)
+    predicted = curve.drift[-2]
+    SensitivityProbes(found, [curve], context.reference.evaluator).probe([(curve, len(curve.drift) - 2)], silent)
+    assert curve.drift[-2] > 100 * predicted
