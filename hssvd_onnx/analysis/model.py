@@ -1,7 +1,7 @@
 """A graph as passes see it, with its layers found and the shape of every tensor known."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from hssvd_onnx.analysis.discontinuities import deciding_shapes
@@ -14,7 +14,7 @@ from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.trace import Trace, trace
-from hssvd_onnx.targets.base import Capabilities, Op, Target, capabilities
+from hssvd_onnx.targets.base import INT8_NOISE, Capabilities, Op, Target, capabilities
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class ModelAnalysis:
     refusals: Sequence[Refusal]
     selection: Selection
     target: Target
+    in_int8: frozenset[str] | None
+    """The nodes that will compute in int8, once that has been chosen. So will all that is made from them."""
 
     @property
     def capabilities(self) -> Capabilities:
@@ -54,6 +56,16 @@ class ModelAnalysis:
 
     def op(self, site: Site) -> Op:
         return self.ops[site.nodes[0]]
+
+    def rounding(self, site: Site) -> float:
+        """The relative noise power that one more stored activation would add to a site."""
+        precision = self.op(site).precision
+        return self.target.rounding if precision is None else INT8_NOISE if precision == "i8" else 0
+
+    def with_int8(self, names: Iterable[str]) -> "ModelAnalysis":
+        """The same model, with these nodes priced in int8 and all others in floating point."""
+        in_int8 = frozenset(names)
+        return replace(self, ops=_with_precisions(self.graph, self.ops, in_int8), in_int8=in_int8)
 
     def allows(self, name: str) -> bool:
         """Whether `--skip` and `--only` let this layer or node be changed."""
@@ -74,13 +86,15 @@ class ModelAnalysis:
 
     def of(self, graph: Graph) -> "ModelAnalysis":
         """The same view of an edited graph."""
-        return analyze(graph, self.trace.feed, self.target, self.selection)
+        return analyze(graph, self.trace.feed, self.target, self.selection, self.in_int8)
 
 
-def analyze(graph: Graph, feed: Feed, target: Target, selection: Selection = Selection()) -> ModelAnalysis:
+def analyze(
+    graph: Graph, feed: Feed, target: Target, selection: Selection = Selection(), in_int8: frozenset[str] | None = None
+) -> ModelAnalysis:
     graph.prune()
     shapes, (found, refusals) = trace(graph, feed), find_layers(graph)
-    ops = op_shapes(graph, shapes, found)
+    ops = _with_precisions(graph, op_shapes(graph, shapes, found), in_int8)
     layers = [layer for layer in found if layer.nodes[0] in ops]
     refusals += [Refusal(x.name, x.op, "it doesn't depend on the inputs") for x in found if x.nodes[0] not in ops]
     pinned = deciding_shapes(graph, shapes, [layer.nodes[0] for layer in layers])
@@ -88,4 +102,13 @@ def analyze(graph: Graph, feed: Feed, target: Target, selection: Selection = Sel
     layers = [layer for layer in layers if layer.nodes[0] not in pinned]
     allowed = [layer for layer in layers if selection.allows(graph, layer.name)]
     frozen = [layer for layer in layers if not selection.allows(graph, layer.name)]
-    return ModelAnalysis(graph, shapes, ops, allowed, frozen, refusals, selection, target)
+    return ModelAnalysis(graph, shapes, ops, allowed, frozen, refusals, selection, target, in_int8)
+
+
+def _with_precisions(graph: Graph, ops: Mapping[Node, Op], in_int8: frozenset[str] | None) -> Mapping[Node, Op]:
+    if in_int8 is None:
+        return ops
+    return {
+        node: replace(op, precision="fp" if in_int8.isdisjoint(graph.lineage(node.name)) else "i8")
+        for node, op in ops.items()
+    }

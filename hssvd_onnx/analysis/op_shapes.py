@@ -70,6 +70,23 @@ def _product(node: Node, trace: Trace, activation: str) -> Op | None:
         (batch, tokens, _), (inputs, outputs) = (trace.shapes[name] for name in node.inputs[:2])
         rows, values = batch * tokens, trace.shapes[node.output][-1]
         return Op("linear", inputs, outputs, rows, rows, attention_macs=rows * tokens * (outputs + values) // 2)
+    if node.op == "com.microsoft.DynamicQuantizeLSTM":
+        (*leading, _), (sides, inputs, gates) = (trace.shapes[name] for name in node.inputs[:2])
+        rows = math.prod(leading)
+        return Op(
+            "recurrent",
+            inputs + gates // 4,
+            gates,
+            rows,
+            rows,
+            op_type="LSTM",
+            repeats=sides,
+            copies=sides,
+            precision="i8",
+        )
+    if node.op == "MatMulInteger" and node.inputs[1] not in trace.live and len(trace.shapes[node.inputs[1]]) == 2:
+        rows = math.prod(trace.shapes[node.output][:-1])
+        return Op("linear", trace.shapes[node.inputs[1]][0], trace.shapes[node.output][-1], rows, rows, precision="i8")
     if node.op not in (*PRODUCTS, *RECURRENT, "RNN", "Gather"):
         return None
     x, weight = (trace.shapes[name] for name in node.inputs[:2])

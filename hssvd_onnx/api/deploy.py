@@ -8,7 +8,7 @@ from hssvd_onnx.api.optimize import OptimizeResult, describe
 from hssvd_onnx.compression import stages
 from hssvd_onnx.compression.context import Context, make_context, read
 from hssvd_onnx.compression.methods import choose_method
-from hssvd_onnx.compression.stages import WorkingModel
+from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.drift.results import excess, over_limit
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.io import model_files, save_model

@@ -1,6 +1,6 @@
-"""`optimize`: read → exact rewrites → calibrate and propose → compress → train → store → verify."""
+"""`optimize`: read → exact rewrites → choose precisions → calibrate and propose → compress → train → store → verify."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from onnx import ModelProto
@@ -8,12 +8,16 @@ from onnx import ModelProto
 from hssvd_onnx.compression import stages
 from hssvd_onnx.compression.context import Context, make_context, read
 from hssvd_onnx.compression.methods import Method, choose_method
-from hssvd_onnx.compression.methods.auto import Recipe
-from hssvd_onnx.compression.stages import StoredModel, WorkingModel
+from hssvd_onnx.compression.methods.auto import Alone
+from hssvd_onnx.compression.quantization import choose_precisions
+from hssvd_onnx.compression.stages import StoredModel
+from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.io import stored_bytes
 from hssvd_onnx.options import OptimizeArguments
 from hssvd_onnx.passes import LossyPass, PassResult
+from hssvd_onnx.passes.base import Model, Work
+from hssvd_onnx.passes.lossy import OptimizingPass
 from hssvd_onnx.reporting.build import build_report
 from hssvd_onnx.reporting.layers import describe_layers
 from hssvd_onnx.reporting.schema import Report
@@ -43,6 +47,7 @@ def run_stages(arguments: OptimizeArguments, method: Method) -> tuple[Context, S
     reference = read(arguments.model, arguments.calibration, method)
     context = make_context(reference, method)
     model = stages.rewrite_exactly(context, WorkingModel(context.original))
+    model = choose_precisions(context, model)
     if stages.needs_compression(context, model, arguments.share):
         search = stages.prepare_search(context, model)
         model = stages.compress(context, model, search, arguments.share)
@@ -58,24 +63,20 @@ def describe(context: Context, stored: StoredModel, in_sweep: bool = False) -> O
     return OptimizeResult(model, build_report(context, stored, stored_bytes(model), in_sweep))
 
 
-def run_alone(lossy: LossyPass, arguments: OptimizeArguments) -> PassResult:
-    """Our recipe, with one pass's candidates in place of its own."""
+def run_alone(alone: OptimizingPass[Model, Work], arguments: OptimizeArguments) -> PassResult:
+    """Our recipe, with one pass in place of its own."""
     if arguments.method != "auto":
-        raise UsageError(f"the pass {lossy.name} takes the place of a method: give method= to `optimize`")
-    choose_method(arguments, arguments.budget_name)  # it refuses the parameters of other methods
-
-    class Alone(Recipe):
-        name = lossy.name
-
-        def lossy_passes(self) -> Sequence[LossyPass]:
-            return [lossy]
-
+        raise UsageError(f"the pass {alone.name} takes the place of a method: give method= to `optimize`")
+    if not isinstance(alone, LossyPass):
+        arguments = replace(arguments, method=alone.name, dtype=arguments.dtype or "i8")
+    method = choose_method(arguments, arguments.budget_name)
     with limit_threads(arguments.threads):
-        _, stored = run_stages(arguments, Alone(arguments, arguments.budget_name))
+        _, stored = run_stages(arguments, Alone(method, alone) if isinstance(alone, LossyPass) else method)
     layers = describe_layers(stored.model)
+    reasons = {x.name: x.reason if isinstance(alone, LossyPass) else x.float_reason for x in layers}
     return PassResult(
         model=stored.graph.to_model(),
-        changed=[layer.name for layer in layers if layer.form != "whole"],
-        skipped={layer.name: layer.reason for layer in layers if layer.form == "whole"},
+        changed=[name for name, reason in reasons.items() if not reason],
+        skipped={name: reason for name, reason in reasons.items() if reason},
         undone=list(stored.model.undone),
     )

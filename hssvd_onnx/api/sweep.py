@@ -12,7 +12,8 @@ from hssvd_onnx.api.optimize import describe
 from hssvd_onnx.compression import stages
 from hssvd_onnx.compression.context import make_context, read
 from hssvd_onnx.compression.methods import choose_method
-from hssvd_onnx.compression.stages import WorkingModel
+from hssvd_onnx.compression.quantization import choose_precisions
+from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.errors import BudgetError, UsageError, one_of
 from hssvd_onnx.graph.io import ModelSource, model_files, save_model
@@ -64,7 +65,7 @@ def run(arguments: SweepArguments) -> Sweep:
     points, within = [], []
     with limit_threads(arguments.threads):
         context = make_context(read(arguments.model, arguments.calibration, method), method)
-        exact = stages.rewrite_exactly(context, WorkingModel(context.original))
+        exact = choose_precisions(context, stages.rewrite_exactly(context, WorkingModel(context.original)))
         prepared = stages.prepare_search(context, exact)
         prepared.search.hurry(budget, shares)
         for share in shares:

@@ -1,7 +1,5 @@
 """What each layer reads, and how much an error in what it writes matters."""
 
-import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,25 +9,19 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hssvd_onnx.analysis.sites import Site
-from hssvd_onnx.arrays import Array, Feed, Shape, is_float
-from hssvd_onnx.calibration.gradients import Gradients
+from hssvd_onnx.arrays import Array, Feed, Shape
+from hssvd_onnx.calibration.backward import Backward
 from hssvd_onnx.data.padding import Padding
 from hssvd_onnx.drift.evaluator import DriftEvaluator
-from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.linalg.moments import Moments, Weighting, by_group
-from hssvd_onnx.system.logs import Tolerating
 from hssvd_onnx.system.progress import Progress, track
 from hssvd_onnx.system.threads import parallel
-
-_log = logging.getLogger(__name__)
 
 _ROWS = 4096, 16384
 _TEMPER, _FLOOR = 0.75, 0.2
 """A position's importance is its squared gradient to this power, with this share spread evenly."""
 _FLUSH_ROWS = 768
-_LEAST_GRADIENTS = 16
 
 
 @dataclass(frozen=True)
@@ -78,6 +70,16 @@ def _uniform(feed: Feed, layer: Site, shape: Shape, padding: Padding | None) -> 
     return np.asarray(weights / max(weights.sum(), 1))
 
 
+def importance(layer: Site, values: Feed, gradient: Array | None, padding: Padding | None, emphasis: float) -> Array:
+    """The share of each of a sample's output positions in the gradient, times the sample's emphasis."""
+    shares = _uniform(values, layer, values[layer.output].shape, padding)
+    if gradient is not None and (power := layer.power(gradient) ** _TEMPER).sum() > 0:
+        # One random cotangent is a noisy guide, so every position that matters at all keeps some weight.
+        floor = (power > 0) * shares
+        shares = (1 - _FLOOR) * power / power.sum() + _FLOOR * floor / max(floor.sum(), 1e-30)
+    return shares * np.float32(emphasis)
+
+
 class _Rows(NamedTuple):
     patches: Array
     weights: Array
@@ -100,19 +102,14 @@ class _Accumulator:
     ) -> tuple[Array, _Rows]:
         """One sample's importance of positions, and the rows at some of them."""
         layer, y = self.layer, values[self.layer.output]
-        importance = _uniform(values, layer, y.shape, self._padding)
-        if gradient is not None and (power := layer.power(gradient) ** _TEMPER).sum() > 0:
-            # One random cotangent is a noisy guide, so every position that matters at all keeps some weight.
-            floor = (power > 0) * importance
-            importance = (1 - _FLOOR) * power / power.sum() + _FLOOR * floor / max(floor.sum(), 1e-30)
-        importance = importance * np.float32(emphasis)
-        at, weights = draw(importance, self.quota, rng)
+        shares = importance(layer, values, gradient, self._padding, emphasis)
+        at, weights = draw(shares, self.quota, rng)
         outputs = gradients = np.empty((0, layer.outputs), np.float32)
         if layer.geometry.taps > 1:
             outputs = layer.rows(y, at)
         if gradient is not None:
-            gradients = layer.rows(gradient, at) * np.sqrt(weights / importance[at])[:, None]
-        return importance, _Rows(layer.patches(values[layer.input], at), weights, outputs, gradients)
+            gradients = layer.rows(gradient, at) * np.sqrt(weights / shares[at])[:, None]
+        return shares, _Rows(layer.patches(values[layer.input], at), weights, outputs, gradients)
 
     def add(self, importance: Array, rows: _Rows) -> None:
         self.importance.append(importance)
@@ -167,26 +164,13 @@ def _accumulate(
     provider: str,
     progress: Progress,
 ) -> tuple[list[_Accumulator], str]:
-    tensors, judged = [layer.output for layer in layers], evaluator.watched(graph)
-    forward = Session(graph, [*judged, *(layer.input for layer in layers), *tensors], provider=provider)
-    reverse, only, failure = None, None, ""
-    if steered:
-        try:
-            reverse, only = _differentiate(graph, tensors, judged, samples, forward, provider)
-        except ModelError as error:
-            failure = str(error)
-            _log.info("going on without gradients: %s", failure)
+    tensors, inputs = [layer.output for layer in layers], [layer.input for layer in layers]
+    backward = Backward(graph, tensors, inputs, samples, evaluator, provider, steered)
     accumulators = [_Accumulator(layer, len(samples), evaluator.data.padding) for layer in layers]
 
     def observe(index: int) -> list[tuple[Array, _Rows]]:
-        rng, feed = np.random.default_rng([seed, index]), samples[index]
-        values, gradients = feed | forward(feed), {}
-        outputs = {name: values[name] for name in judged}
-        if reverse and only in (None, _shapes(feed)):
-            # An inner size that the examples all shared may differ in this sample.
-            with Tolerating(_log, f"sample {index} gets no gradients", ModelError):
-                gradients = reverse(values, evaluator.cotangents(feed, outputs, rng))
-        emphasis = evaluator.emphasis(feed, outputs) if steered else 1
+        rng = np.random.default_rng([seed, index])
+        values, gradients, emphasis = backward(samples[index], rng)
         return [a.observe(values, gradients.get(a.layer.output), emphasis, rng) for a in accumulators]
 
     with threadpool_limits(1):
@@ -194,38 +178,4 @@ def _accumulate(
         for _, observations in zip(track(range(len(samples)), "calibrating", progress), results, strict=True):
             for accumulator, observation in zip(accumulators, observations, strict=True):
                 accumulator.add(*observation)
-    return accumulators, failure
-
-
-def _shapes(feed: Feed) -> Shape:
-    return tuple(size for value in feed.values() for size in value.shape)
-
-
-def _differentiate(
-    graph: Graph,
-    tensors: Sequence[str],
-    judged: Sequence[str],
-    samples: Sequence[Feed],
-    forward: Session,
-    provider: str,
-) -> tuple[Gradients, Shape | None]:
-    """The reverse graph, and the one shape of sample that it takes, if it can't be made to take them all."""
-
-    def build(indices: set[int]) -> Gradients:
-        examples = [samples[index] | forward(samples[index]) for index in sorted(indices)]
-        seeded = [name for name in judged if is_float(examples[0][name])]
-        if not seeded:
-            raise ModelError("no output is a tensor of floats")
-        return Gradients(graph, tensors, seeded, examples, provider)
-
-    shapes = list(map(_shapes, samples))
-    try:
-        return build(
-            {*range(min(len(samples), 4)), *np.argmin(shapes, 0).tolist(), *np.argmax(shapes, 0).tolist()}
-        ), None
-    except ModelError as error:
-        _log.info("one reverse graph can't serve all shapes of sample: %s", error)
-        ((commonest, count),) = Counter(shapes).most_common(1)
-        if not _LEAST_GRADIENTS <= count < len(shapes):
-            raise
-        return build(set([index for index, shape in enumerate(shapes) if shape == commonest][:4])), commonest
+    return accumulators, backward.failure

@@ -90,9 +90,9 @@ class TargetFlags:
     target: Annotated[
         str | None, _option("Target", "cpu, rk3588 or FILE.py:NAME; export takes other chips too.", "NAME")
     ] = None
-    dtype: Annotated[
-        str | None, _option("Target", "What the NPU computes in: i8 for images with data, else fp.", "i8|fp")
-    ] = None
+    dtype: Annotated[str | None, _option("Target", "i8 quantizes. By default, only for images on an NPU.", "i8|fp")] = (
+        None
+    )
 
     def into(self, options: Compression, default: str = "cpu") -> Compression:
         return replace(options, target=plugins.target(self.target or default), dtype=self.dtype)

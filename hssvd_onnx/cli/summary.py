@@ -29,12 +29,15 @@ def optimized(report: Report, path: Path, judged: bool = True) -> None:
         _line(tables.trained(report.training))
     forms = Counter(layer.form for layer in report.layers)
     _line("Layers: " + (", ".join(f"{count} {form}" for form, count in forms.most_common()) or "none with weights"))
+    for line in tables.precisions(report):
+        _line(line)
     if report.exact:
         _line(
             "Exact: " + ", ".join(f"{name.replace('_', ' ')} ({len(layers)})" for name, layers in report.exact.items())
         )
     if report.float16_bytes_saved:
-        _line(f"float16 saved {si(report.float16_bytes_saved, 'B')}. onnxruntime's quantizer needs --weights keep.")
+        advice = "" if report.dtype == "i8" else " onnxruntime's quantizer needs --weights keep."
+        _line(f"float16 saved {si(report.float16_bytes_saved, 'B')}.{advice}")
     _line(f"Wrote {path}")
     _notes(report.notes)
 

@@ -32,6 +32,11 @@ class Context:
         return self.method.options
 
     @property
+    def quantizes(self) -> bool:
+        """Whether the ONNX file itself is to be in int8. For an NPU, that happens in the export."""
+        return self.options.dtype == "i8" and self.original.capabilities.is_this_machine
+
+    @property
     def searches(self) -> bool:
         """Whether the loss is ours to choose."""
         return self.reference.data is not None and not (self.method.budget or self.method.fixes_ranks)

@@ -18,6 +18,8 @@ from hssvd_onnx.compression.sensitivity import SensitivityProbes
 from hssvd_onnx.errors import BudgetError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.passes.candidates import LayerCandidates, WidthCandidates
+from hssvd_onnx.passes.quantization.kernels import chosen_kernels
+from hssvd_onnx.passes.quantization.quantizer import round_plainly
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.passes.whole import Whole
@@ -72,6 +74,8 @@ class Search:
         self._method, self._original = context.method, context.original
         self._seed, self._progress = context.options.seed, context.options.progress
         self._probes, self._hurried = None, False
+        self._predicted_per_goal = 1.0
+        """What the last search for a limit found, from which the next one starts."""
         self._allocators: dict[str, list[Allocator]] = {}
         evaluator = context.reference.evaluator
         if evaluator and self.calibrated.samples and self._method.learns == "gradients":
@@ -93,11 +97,11 @@ class Search:
 
         def kept(plan: Plan) -> float:
             if timed:
-                return timed_share(self._original, self.build(plan, refit=False))
+                return self._timed_share(self.build(plan, refit=False))
             return self._parameters(plan) / whole if budget == "size" else (now - plan.saved) / whole
 
         if timed:  # the cost model doesn't know what the runtime would have done to the original by itself
-            whole = now / timed_share(self._original, self.calibrated.graph)
+            whole = now / self._timed_share(self.calibrated.graph)
         for allocator in self._allocators_for(budget):
             needed = now - share * whole
             if not self._hurried and (timed or allocator.most_saved() >= needed):
@@ -118,7 +122,7 @@ class Search:
             for _ in range(_REBUILDS):
                 graph = self.build(plan)
                 if timed:  # a refit may add biases, and a plan may have been timed luckily
-                    tried[plan] = timed_share(self._original, graph)
+                    tried[plan] = self._timed_share(graph)
                 if tried[plan] <= share:
                     return Outcome(graph, plan, allocator, budget, self._target(budget))
                 plan = allocator.saving(plan.saved + (tried[plan] - _AIM * share) * whole + 1)
@@ -144,6 +148,7 @@ class Search:
         budget = self._method.saves
         objective = budgets.objectives(budget, self.calibrated, self.calibrated.target, self._method.seeks_speed)[0]
         allocator = Allocator(self.curves, objective)
+        asked, goal = goal, goal * self._predicted_per_goal
         self._probe(allocator, lambda: allocator.within(goal))
         best, trials, stride = None, list[tuple[float, float]](), 4 if noisy else 50
         for attempt in range(8 if noisy else 6):
@@ -162,6 +167,8 @@ class Search:
                 break
             trials.append((plan.drift or goal, max(limit_ratio, 1e-9)))
             goal = _next_goal(trials, stride)
+        if best and best.plan.drift:
+            self._predicted_per_goal = best.plan.drift / asked
         return best
 
     def build(self, plan: Plan, refit: bool = True) -> Graph:
@@ -193,6 +200,13 @@ class Search:
             objectives = budgets.objectives(budget, self.calibrated, self._target(budget), self._method.seeks_speed)
             self._allocators[budget] = [Allocator(self.curves, objective) for objective in objectives]
         return self._allocators[budget]
+
+    def _timed_share(self, graph: Graph) -> float:
+        """Of a float graph, in the precisions that it will have."""
+        if self.calibrated.in_int8:
+            analysis = self.calibrated.of(graph.copy())
+            graph = round_plainly(analysis, chosen_kernels(analysis))
+        return timed_share(self._original, graph)
 
     def _is_timed(self, budget: str) -> bool:
         return budget == "latency" and self.calibrated.capabilities.is_this_machine

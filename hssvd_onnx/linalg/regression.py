@@ -35,6 +35,11 @@ class Regression:
         self._moments = Moments(kernel)
         self._moments.add_centred(patches, roots)
 
+    @property
+    def covariance(self) -> Array:
+        """Of one strip of the patches, damped for how few they are."""
+        return damped(self._moments.gram, scarcity(len(self._moments.gram), self._moments.rows))
+
     def refine(self, weight: Array) -> tuple[Array, Array]:
         """A weight of the same shape that is no worse, and its bias."""
         weight = self._improved(weight, self.patches, self._moments.gram, self._moments.correlation)

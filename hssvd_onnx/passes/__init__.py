@@ -17,6 +17,7 @@ from hssvd_onnx.passes.factorization.all_forms import Factorize
 from hssvd_onnx.passes.float16 import StoreFloat16
 from hssvd_onnx.passes.lossy import LossyPass, Proposals, propose
 from hssvd_onnx.passes.pruning.all_forms import Narrow
+from hssvd_onnx.passes.quantization.alone import Quantize
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 
@@ -45,6 +46,7 @@ __all__ = [
     "narrow",
     "pair_columns",
     "propose",
+    "quantize",
     "rearrange_thin_convolutions",
     "remove_dead_channels",
     "split_low_rank",
@@ -63,3 +65,4 @@ unfuse_projections = UnfuseProjections()
 store_float16 = StoreFloat16()
 factorize = Factorize()
 narrow = Narrow()
+quantize = Quantize()

@@ -51,7 +51,7 @@ class StoreFloat16(ExactPass):
     def find(self, model: ModelAnalysis) -> Edits:
         """The largest weights come first."""
         graph = model.graph
-        rounded, first = before_rounding(graph), set() if self._has_data else _reading_raw_inputs(graph)
+        rounded, first = before_rounding(graph), set() if self._has_data else reading_raw_inputs(graph)
         for name, value in sorted(graph.tensors.items(), key=lambda item: -item[1].size) if graph.opset >= 7 else ():
             is_large = value.dtype == np.float32 and value.ndim > 1 and value.size >= _LEAST_VALUES
             if not is_large or (axis := _channel_axis(graph, name, model.selection)) is None:
@@ -76,17 +76,23 @@ class StoreFloat16(ExactPass):
         before.rest()
         answers = dict(zip(map(id, samples), map(Session(model.graph, optimize=False), samples), strict=True))
         for count in dict.fromkeys(np.searchsorted(sizes, np.multiply(_SHARES, sizes[-1])) + 1):
-            graph = model.graph.copy()
-            for match in [x for x in self.find(replace(model, graph=graph)) if isinstance(x, Match)][:count]:
-                match.apply()
+            graph = self.convert(model, names[:count])
             change = relative_change(lambda feed: answers[id(feed)], Session(graph, optimize=False), samples)
             _log.info("%d of %d weights in float16 move the outputs by %.2g of their size", count, len(names), change)
             if change < (ROUNDING if self._has_data else ROUNDING / _MARGIN):
                 return Rewritten(graph, names[:count], skipped, names[count:])
         return Rewritten(model.graph, [], skipped, names, is_undone=True)
 
+    def convert(self, model: ModelAnalysis, names: Sequence[str]) -> Graph:
+        """A copy with these weights in float16, unchecked."""
+        graph = model.graph.copy()
+        for found in list(self.find(replace(model, graph=graph))):
+            if isinstance(found, Match) and found.layers[0] in names:
+                found.apply()
+        return graph
 
-def _reading_raw_inputs(graph: Graph) -> set[str]:
+
+def reading_raw_inputs(graph: Graph) -> set[str]:
     """The weights of the first layers. One with a scaler folded in cancels large numbers, as only real inputs show.
 
     `raw` tensors have passed no layer, and `linear` ones nothing but layers, as between two factors.

@@ -9,7 +9,7 @@ from onnx import ModelProto
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.options import OptimizeArguments
-from hssvd_onnx.passes.base import Match, Pass, PassResult, Skip
+from hssvd_onnx.passes.base import Match, Model, Pass, PassResult, Skip, Work
 from hssvd_onnx.passes.candidates import Candidates
 from hssvd_onnx.system.keywords import method_takes
 
@@ -25,12 +25,12 @@ def propose(
     return Match([site.name for site in sites], partial(work, *args, **kwargs))
 
 
-class LossyPass(Pass[CalibratedModel, Sequence[Candidates]]):
-    """A match returns candidates, each with a predicted drift and a cost."""
+class OptimizingPass(Pass[Model, Work]):
+    """One that needs samples and the accuracy gate, so that to run it alone is a whole optimization."""
 
     @method_takes(OptimizeArguments)
     def run(self, arguments: OptimizeArguments) -> PassResult:
-        """`optimize`, with only this pass's candidates to choose from."""
+        """`optimize`, with this pass as the only one that loses anything."""
         return self._run(arguments)
 
     @method_takes(OptimizeArguments)
@@ -42,3 +42,7 @@ class LossyPass(Pass[CalibratedModel, Sequence[Candidates]]):
         from hssvd_onnx.api.optimize import run_alone
 
         return run_alone(self, arguments)
+
+
+class LossyPass(OptimizingPass[CalibratedModel, Sequence[Candidates]]):
+    """A match returns candidates, each with a predicted drift and a cost."""

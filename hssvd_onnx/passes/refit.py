@@ -47,6 +47,14 @@ class Refit:
 
     def regressions(self, layers: Sequence[Site]) -> list[Regression]:
         """A problem for each group of a layer, or one for several layers that read the same tensor."""
+        first, (patches, targets, weights, split) = layers[0], self.rows(layers)
+        groups = zip(
+            by_group(patches, first.geometry.taps, first.groups), np.split(targets, first.groups, 1), strict=True
+        )
+        return [Regression(rows, target, weights, first.geometry.kernel, split) for rows, target in groups]
+
+    def rows(self, layers: Sequence[Site]) -> tuple[Array, Array, Array, int]:
+        """Patches, their targets and their weights, and the row from which they come from samples of their own."""
         first = layers[0]
         count = self._counts[first.name]
         residuals = [self._residual(layer, first) for layer in layers]
@@ -80,11 +88,7 @@ class Refit:
         gathered = list(parallel(gather, order))
         split = sum(len(weights) for _, _, weights in gathered[: count - count // FOLDS])
         patches, targets, weights = map(np.concatenate, zip(*gathered, strict=True))
-        del gathered
-        groups = zip(
-            by_group(patches, first.geometry.taps, first.groups), np.split(targets, first.groups, 1), strict=True
-        )
-        return [Regression(rows, target, weights, first.geometry.kernel, split) for rows, target in groups]
+        return patches, targets, weights, split
 
     def _is_in_teacher(self, name: str) -> bool:
         """A bottleneck or a pruned tensor isn't, so its layer is fitted to the model that this stage was given."""

@@ -6,6 +6,7 @@ from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.op_shapes import count_parameters
 from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.context import Context
+from hssvd_onnx.compression.quantization import estimated_speedup
 from hssvd_onnx.compression.search import Outcome
 from hssvd_onnx.compression.stages import StoredModel
 from hssvd_onnx.drift.results import OutputDrift, excess, over_limit, worst
@@ -15,6 +16,7 @@ from hssvd_onnx.targets.rk3588 import Rk3588
 from hssvd_onnx.targets.timing import time_graphs
 
 _MOST_NAMES = 6
+_WORTH_INT8 = 1.3
 
 
 def totals(analysis: ModelAnalysis, size: int, measured_us: float | None) -> Totals:
@@ -55,10 +57,10 @@ def build_report(context: Context, stored: StoredModel, size: int, in_sweep: boo
     notes = [*model.notes, *_notes(context, stored)]
     if not in_sweep and excess(verdict.drifts) > 1:
         notes.append(over_limit(verdict.drifts))
-    halved = (value for name, value in final.graph.tensors.items() if name not in stored.graph.tensors)
+    halved = (value for name, value in model.graph.tensors.items() if name not in stored.graph.tensors)
     return Report(
         target=final.target.name,
-        dtype="fp" if is_measured else context.dtype,
+        dtype=context.dtype if model.quantized or not is_measured else "fp",
         method=context.method.name,
         before=totals(context.original, reference.bytes, before),
         after=totals(final, size, after),
@@ -80,9 +82,10 @@ def build_report(context: Context, stored: StoredModel, size: int, in_sweep: boo
 
 def _notes(context: Context, stored: StoredModel) -> Iterator[str]:
     evaluator, compression, drifts = context.reference.evaluator, stored.model.compression, stored.verdict.drifts
-    if compression and not evaluator:
+    is_lossy = bool(compression or stored.model.quantized)
+    if is_lossy and not evaluator:
         yield "accuracy was not checked on real data: give --calib to measure the drift"
-    if not (compression or evaluator) and context.method.needs_data:
+    if not (is_lossy or evaluator) and context.method.needs_data:
         yield "only exact rewrites were made: sample inputs (--calib) would let layers be factorized and narrowed"
     if compression and (failure := compression.proposed.model.statistics.no_gradients):
         yield f"went on without gradients, which costs some accuracy: {failure}"
@@ -101,5 +104,9 @@ def _notes(context: Context, stored: StoredModel) -> Iterator[str]:
             f"{over.name!r} is also held to the limit for {over.limited_by}, which it might be: "
             "if it isn't, --output-kind allows a smaller model"
         )
+    if context.original.capabilities.is_this_machine and context.options.dtype is None:
+        speedup = estimated_speedup(stored.model.analysis, evaluator is not None)
+        if speedup > _WORTH_INT8:
+            yield f"--dtype i8 would make this model up to an estimated {speedup:.1f} times as fast again"
     if excess(drifts) > 1 and context.method.expects_training and context.options.finetune is None:
         yield "this method's paper trains afterwards, as --finetune does"

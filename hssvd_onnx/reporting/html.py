@@ -76,6 +76,10 @@ def _layers(report: Report) -> Iterator[str]:
     for reason, rows in reasons.items():
         table = _table([("layer", "op", "MACs"), *rows])
         yield f"<details>{_tag('summary', f'{len(rows)} because {reason}')}{table}</details>"
+    if lines := tables.precisions(report):
+        rows = [(layer.name, layer.precision, layer.float_reason) for layer in report.layers]
+        table = _table([("layer", "precision", "in float because"), *rows])
+        yield _tag("h2", "Precision") + f"<details>{_tag('summary', lines[0])}{table}</details>"
     yield _tag("h2", "Exact rewrites") * bool(report.exact)
     for name, layers in report.exact.items():
         yield f"<details>{_tag('summary', f'{name} ({len(layers)})')}{_tag('p', ', '.join(layers))}</details>"

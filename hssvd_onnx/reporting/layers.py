@@ -1,6 +1,7 @@
 """What became of each layer and attention block, and why."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from hssvd_onnx.analysis.attention import find_attention
 from hssvd_onnx.analysis.model import ModelAnalysis
@@ -8,7 +9,7 @@ from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.analysis.tables_and_cells import Cell, Table
 from hssvd_onnx.compression.allocator import Choice
 from hssvd_onnx.compression.proposals import Proposed
-from hssvd_onnx.compression.stages import WorkingModel
+from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.passes.candidates import WidthCandidates
@@ -70,7 +71,18 @@ def describe_layers(model: WorkingModel) -> list[LayerReport]:
         else:
             reason = _reason(analysis, site, proposed, site.name in offered)
             reports.append(LayerReport(site.name, site.op, "whole", [], {}, [], reason, macs, macs))
-    return [*reports, *(LayerReport(x.name, x.op, "whole", [], {}, [], x.reason) for x in analysis.refusals)]
+    reports += [LayerReport(x.name, x.op, "whole", [], {}, [], x.reason) for x in analysis.refusals]
+    return [_with_precision(model, analysis, report) for report in reports]
+
+
+def _with_precision(model: WorkingModel, analysis: ModelAnalysis, layer: LayerReport) -> LayerReport:
+    if not (model.quantized or model.float_reasons):
+        return layer
+    in_int8 = {kernel.name for kernel in model.quantized.kernels if kernel.site} if model.quantized else set()
+    if not in_int8.isdisjoint([layer.name, *layer.nodes]):
+        return replace(layer, precision="i8")
+    reasons = (model.float_reasons.get(name) for name in analysis.graph.lineage(layer.name))
+    return replace(layer, float_reason=next(filter(None, reasons), f"this {layer.op} has no int8 form"))
 
 
 def _nodes(graph: Graph, site: Site) -> list[Node]:

@@ -37,6 +37,9 @@ class LayerReport:
     macs_after: int | None = None
     drift_share: float = 0
     """Of the predicted drift."""
+    precision: str = "fp"
+    float_reason: str = ""
+    """Why it stayed in floating point, where int8 was asked for."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A report's numbers as rows of text, for the terminal and the page alike."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from hssvd_onnx.drift.results import OutputDrift, worst
@@ -101,3 +102,11 @@ def trained(report: TrainingReport) -> str:
     return (
         f"Training took the held-out loss from {report.loss_before:.3g} to {report.loss_after:.3g}: {spent}.{stopped}"
     )
+
+
+def precisions(report: Report) -> list[str]:
+    """A line for the layers in int8, and one for each reason why others aren't. There are none for a float model."""
+    reasons = Counter(layer.float_reason for layer in report.layers if layer.float_reason)
+    if not (count := sum(layer.precision == "i8" for layer in report.layers)):
+        return []
+    return [f"In int8: {count} layers", *(f"In float: {n}, because {reason}" for reason, n in reasons.most_common())]

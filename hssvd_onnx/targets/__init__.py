@@ -30,8 +30,8 @@ def choose_dtype(dtype: str | None, images_with_data: bool) -> str:
 def check_dtype(dtype: str | None, target: str | Target) -> None:
     if dtype is not None:
         one_of("--dtype", dtype, DTYPES)
-    if dtype == "i8" and (target == "cpu" or not isinstance(target, str)):
-        raise UsageError("--dtype i8 applies to an NPU: give --target rk3588, or write a .rknn file")
+    if dtype == "i8" and not isinstance(target, str):
+        raise UsageError("--dtype i8 applies to the targets cpu and rk3588: your own has its `rounding`")
 
 
 def as_target(found: object) -> Target:

@@ -8,6 +8,8 @@ from hssvd_onnx.arrays import Count, Shape
 
 Kind = Literal["conv", "linear", "product", "recurrent", "elementwise", "layout", "lookup"]
 Precision = Literal["i8", "fp"]
+INT8_NOISE = 2e-4
+"""Rounding to 255 steps across about twelve standard deviations adds `(12/255)² / 12` of the variance."""
 
 
 @dataclass(frozen=True)

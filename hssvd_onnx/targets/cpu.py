@@ -16,7 +16,13 @@ _NODE_US = 2.0
 _FUSED = {"Relu", "Clip", "LeakyRelu", "BatchNormalization"}
 
 
+_CONVERSION_VALUES_PER_US = 5e3
+_INT8_MACS_PER_US = 380e3
+
+
 class Cpu:
+    """Nodes are in float32 unless they say otherwise. `benchmarks/fit_cpu.py` checks these times."""
+
     name, rounding, head_step = "cpu", 0.0, 4
     capabilities = Capabilities(is_this_machine=True, pads_channels=False, stores_folded_weights=False)
 
@@ -25,27 +31,46 @@ class Cpu:
             return 0 * op.outputs
         if op.kind == "lookup":
             return _NODE_US + op.outputs * op.positions / _VALUES_PER_US
+        if op.op_type == "QuantizeLinear":  # the two precisions also lay a map out differently
+            return _NODE_US + _moved(op) / _CONVERSION_VALUES_PER_US
         if op.kind in ("elementwise", "layout"):
-            return _NODE_US / 2 + _moved(op) / _VALUES_PER_US
+            return _NODE_US / 2 + _moved(op) / _VALUES_PER_US / (2 if op.precision == "i8" else 1)
         return sum(self.terms(op))
 
     def terms(self, op: Op) -> list[Count]:
         """A product's time in parts: the node itself, arithmetic, moving activations and reading weights."""
         # Kernels fill whole vectors of outputs, and a convolution's blocked layout pads its inputs too.
         inputs, outputs = op.inputs // op.groups, op.outputs // op.groups
-        weights = inputs * op.outputs * op.taps * (op.kind != "product")
+        readings = op.positions / 2 if op.kind == "recurrent" else 1  # once a step, from a near cache
+        weights = readings * inputs * op.outputs * op.taps * (op.kind != "product") / _WEIGHTS_PER_US
         depthwise = (inputs == 1) & (outputs == 1)
+        if op.precision == "i8":
+            return [1.5 * _NODE_US, _int8_arithmetic(op, depthwise), _int8_traffic(op), weights / 4]
         if op.kind == "conv":
             inputs = np.where(inputs < _LANES, inputs * 1.5, _padded(inputs))
         macs = np.where(depthwise, 4, inputs * _padded(outputs)) * op.groups * op.taps * op.positions
-        readings = op.positions / 2 if op.kind == "recurrent" else 1  # once a step, from a near cache
-        return [_NODE_US, macs / _MACS_PER_US, _moved(op) / _VALUES_PER_US, readings * weights / _WEIGHTS_PER_US]
+        return [_NODE_US, macs / _MACS_PER_US, _moved(op) / _VALUES_PER_US, weights]
 
     def rank_step(self, channels: int) -> int:
         return 1 if channels <= 12 else 4 if channels <= 128 else _LANES
 
     def runs(self, op_type: str) -> bool:
         return True
+
+
+def _int8_arithmetic(op: Op, depthwise: Count) -> Count:
+    """The fast kernels need inputs in fours, and depthwise channels in sixteens. Others gather each patch first."""
+    inputs, outputs = op.inputs // op.groups, op.outputs // op.groups
+    dense = inputs * _padded(outputs) * op.groups * op.taps / _INT8_MACS_PER_US
+    gathering = 0.01 * op.kernel[0] * op.groups * ((inputs % 4 > 0) | (op.groups > 1)) if op.taps > 1 else 0
+    by_channel = op.taps * (0.001 + op.outputs / np.where(op.outputs % _LANES, 8e3, 40e3))
+    return op.positions * np.where(depthwise, by_channel, dense + gathering)
+
+
+def _int8_traffic(op: Op) -> Count:
+    """A convolution reads and writes bytes. A product reads floats, finds their range, and writes floats."""
+    read, written = op.inputs * op.input_positions, op.outputs * op.positions
+    return (read / 6 + written if op.kind == "conv" else 2 * (read + written)) / _VALUES_PER_US
 
 
 def _moved(op: Op) -> Count:

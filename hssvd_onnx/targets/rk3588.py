@@ -8,13 +8,11 @@ from hssvd_onnx.arrays import Count
 from hssvd_onnx.graph.operators import (
     VIEWS,
 )
-from hssvd_onnx.targets.base import Op
+from hssvd_onnx.targets.base import INT8_NOISE, Op
 
 _BYTES_PER_CYCLE = 23.6
 LAYER_US, _NPU_CYCLE_US, _DDR_CYCLE_US, _LOOKUP_US = 8.1, 7.48e-4, 2.30e-3, 2.40e-4
 _LOOKUP_ACTIVATIONS = {"silu", "gelu", "sigmoid", "tanh", "hardswish"}
-_INT8_NOISE = 2e-4
-"""Rounding to 255 steps across about twelve standard deviations adds `(12/255)² / 12` of the variance."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Rk3588:
 
     @property
     def rounding(self) -> float:
-        return _INT8_NOISE if self.dtype == "i8" else 0.0
+        return INT8_NOISE if self.dtype == "i8" else 0.0
 
     def npu_cycles(self, op: Op) -> Count:
         """The array multiplies 32 inputs by 32 outputs a cycle in int8, and by 16 in float16."""

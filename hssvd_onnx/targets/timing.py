@@ -18,6 +18,8 @@ from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.targets.base import Op
 from hssvd_onnx.targets.cpu import Cpu
 
+LEAST_SPEEDUP = 1.05
+"""A loss that nobody asked for must make a model this much faster."""
 _SHAPES, _RUNS = 8, 7
 _LEAST_ROUNDS, _LEAST_SECONDS = 5, 1e-3
 
@@ -89,7 +91,8 @@ class TimedCpu(Cpu):
 
 
 def _is_timed(op: Op) -> bool:
-    return op.kind in ("conv", "linear") and bool(np.all(op.groups == 1)) and not np.ndim(op.positions)
+    is_dense = op.kind in ("conv", "linear") and bool(np.all(op.groups == 1))
+    return is_dense and op.precision != "i8" and not np.ndim(op.positions)
 
 
 def _geometry(op: Op) -> Op:

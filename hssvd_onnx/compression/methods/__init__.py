@@ -1,6 +1,6 @@
 """The values of `--method`. A new one is a module here, and a line in `METHODS`."""
 
-from hssvd_onnx.compression.methods import auto, balf, hssvd, htt, kcpstack, svd, tucker
+from hssvd_onnx.compression.methods import auto, balf, hssvd, htt, kcpstack, quantize, svd, tucker
 from hssvd_onnx.compression.methods.base import Method
 from hssvd_onnx.errors import UsageError, one_of
 from hssvd_onnx.options import CompressionOptions
@@ -11,6 +11,7 @@ METHODS: list[type[Method]] = [
     auto.Auto,
     auto.Factorize,
     auto.Narrow,
+    quantize.QuantizeOnly,
     svd.Svd,
     balf.Balf,
     hssvd.Hssvd,

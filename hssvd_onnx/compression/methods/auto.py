@@ -56,3 +56,14 @@ class Narrow(Recipe):
 
     def lossy_passes(self) -> Sequence[LossyPass]:
         return [passes.narrow]
+
+
+class Alone(Recipe):
+    """For a lossy pass that is run by itself. It has the options of another method."""
+
+    def __init__(self, method: Method, lossy: LossyPass) -> None:
+        super().__init__(method.options, method.budget)
+        self.name, self._lossy = lossy.name, lossy
+
+    def lossy_passes(self) -> Sequence[LossyPass]:
+        return [self._lossy]

@@ -104,7 +104,7 @@ class LowRank(LayerCandidates):
         grids, self.energy = np.meshgrid(*steps, indexing="ij"), float(errors.max())
         self.ranks = np.stack([grid.ravel() for grid in grids], 1)
         # Each bottleneck is one more tensor that an integer target rounds.
-        self.drift = errors[tuple(self.ranks.T)] + calibrated.target.rounding * errors.ndim * self.energy
+        self.drift = errors[tuple(self.ranks.T)] + calibrated.rounding(layers[0]) * errors.ndim * self.energy
 
     def ops(self, sizes: Sizes) -> list[Op]:
         ops: list[Op] = []
@@ -139,7 +139,7 @@ class LowRank(LayerCandidates):
 
     def refit_parameters(self, option: int) -> int:
         """On an integer target, a bottleneck is centred by a bias of its own."""
-        return int(self.ranks[option].max()) * self.layers[0].groups if self._calibrated.target.rounding else 0
+        return int(self.ranks[option].max()) * self.layers[0].groups if self._calibrated.rounding(self.layers[0]) else 0
 
     def _project(self, weight: Array, weighting: Weighting, ranks: Array) -> Chain:
         return self._form.split(Forms(weight, weighting)).chain(*ranks[: len(self._axes) - 1])
@@ -167,7 +167,7 @@ class LowRank(LayerCandidates):
             chain, bias = regression.factorize(weight, metric, project, by_outputs, self.rigid)
             chain = balanced(chain, regression.patches[:: max(len(regression.patches) // 1024, 1)])
             inner = None
-            if self._calibrated.target.rounding and not layers[0].geometry.along(self._axes[-1]).pads:
+            if self._calibrated.rounding(layers[0]) and not layers[0].geometry.along(self._axes[-1]).pads:
                 inner, bias = centred(chain, bias, regression.mean)
             yield chain, [*[None] * (len(chain) - 2), inner, bias]
 

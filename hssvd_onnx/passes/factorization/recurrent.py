@@ -53,7 +53,7 @@ class InputWeights(LayerCandidates):
     def ops(self, sizes: Sizes) -> list[Op]:
         rank, width = self.ranks[:, 0], self.layers[0].inputs
         return [
-            Op("linear", width, rank, self._rows, self._rows),
+            Op("linear", width, rank, self._rows, self._rows, precision=self._op.precision),
             replace(self._op, inputs=self._op.inputs - width + rank),
         ]
 

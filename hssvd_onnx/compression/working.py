@@ -1,0 +1,73 @@
+"""The model that passes from one stage to the next."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from hssvd_onnx.analysis.model import ModelAnalysis
+from hssvd_onnx.compression.context import Context
+from hssvd_onnx.compression.proposals import Proposed
+from hssvd_onnx.compression.search import Outcome
+from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.passes import ExactPass
+from hssvd_onnx.passes.quantization.kernels import Kernel
+from hssvd_onnx.training.report import TrainingReport
+
+
+@dataclass(frozen=True)
+class Compression:
+    """What a lossy stage was offered, and what it chose."""
+
+    proposed: Proposed
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Quantized:
+    graph: Graph
+    kernels: Sequence[Kernel]
+    """Those that are in int8, as they were in the float model."""
+    limit_ratio: float
+    """The share of the drift limit that it uses, or 0 without data."""
+
+
+@dataclass(frozen=True)
+class WorkingModel:
+    """A model between two stages, with what has been done to it."""
+
+    analysis: ModelAnalysis
+    """In floating point."""
+    teacher: ModelAnalysis | None = None
+    """Once something has been lost, the last model that still computed what the original does."""
+    exact: Mapping[str, list[str]] = field(default_factory=dict)
+    """For each exact pass, the layers that it changed."""
+    undone: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    compression: Compression | None = None
+    training: TrainingReport | None = None
+    quantized: Quantized | None = None
+    """The same model with int8 kernels."""
+    float_reasons: Mapping[str, str] = field(default_factory=dict)
+    """Why each layer that stays in floating point does, where int8 was asked for."""
+
+    @property
+    def graph(self) -> Graph:
+        return self.quantized.graph if self.quantized else self.analysis.graph
+
+    def noting(self, note: str) -> "WorkingModel":
+        return replace(self, notes=(*self.notes, note))
+
+
+def apply_exact(context: Context, model: WorkingModel, passes: Sequence[ExactPass]) -> WorkingModel:
+    before = context.reference.session
+    if model.teacher and passes:
+        before = Session(model.analysis.graph, before.wanted)
+    for exact in passes:
+        result = exact.apply(model.analysis, before, context.reference.checks)
+        if result.is_undone:
+            note = f"{exact.name} was undone, because it moved the outputs by more than rounding"
+            model = replace(model, undone=(*model.undone, *result.undone), notes=(*model.notes, note))
+        elif result.graph is not model.analysis.graph:
+            done = {**model.exact, exact.name: [*model.exact.get(exact.name, ()), *result.changed]}
+            model = replace(model, analysis=model.analysis.of(result.graph), exact=done, quantized=None)
+    return model
