@@ -143,6 +143,8 @@ def find_layers(graph: Graph) -> tuple[list[Layer], list[Refusal]]:
     uses = Counter(node.name for node in nodes)
     for node in nodes:
         name = node.name if uses[node.name] == 1 else node.output
+        if name != node.name and uses[name] == 1:  # another node has the name of this one's output
+            name = f"{node.name}/{name}"
         found = _match(graph, node, name) if node.op in PRODUCTS else _UNSUPPORTED.get(node.op)
         if isinstance(found, Layer):
             layers.append(found)

@@ -6,6 +6,8 @@ from onnx import helper
 from scipy.special import expit
 
 from hssvd_onnx import UsageError, inspect, optimize
+from hssvd_onnx.analysis.layers import find_layers
+from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.io import load_graph
 
 
@@ -89,3 +91,9 @@ def test_outputs_cut_the_graph_in_the_order_given():
     for options in ({"outputs": ["nothing"]}, {"head": "raw"}):
         with pytest.raises(UsageError, match="--outputs"):
             optimize(mlp(), **options)
+
+
+def test_layers_have_names_of_their_own_when_nodes_and_tensors_share_theirs():
+    text = "(float[2, 4] x) => (float[2, 4] y) { b = Relu(x) [b] c = MatMul(b, u) [c] y = MatMul(c, w) }"
+    layers, _ = find_layers(Graph(model(text, u=(4, 4), w=(4, 4))))
+    assert [layer.name for layer in layers] == ["b/c", "c"]
