@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hssvd_onnx.analysis.model import ModelAnalysis
+from hssvd_onnx.analysis.quantized import quantized_nodes
 from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.rounding import relative_change
@@ -17,13 +18,14 @@ from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.options import ChangeOptions
 from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.training.batches import DistillationData
-from hssvd_onnx.training.interpreter import Network
+from hssvd_onnx.training.interpreter import Network, array
 from hssvd_onnx.training.labels import Supervision
 from hssvd_onnx.training.report import TrainingReport
 from hssvd_onnx.training.trainer import Trainer
 from hssvd_onnx.training.weights import trainable
 
-_FAITHFUL = 0.02
+_FAITHFUL, _FAITHFUL_IN_INT8 = 0.02, 0.3
+"""How far PyTorch may be from onnxruntime. In int8, one value that rounds the other way changes all later rounding."""
 
 
 def distill(
@@ -37,14 +39,14 @@ def distill(
     """The trained graph, or the student's own if training didn't improve it on onnxruntime."""
     start, graph = time.monotonic(), student.graph
     if not (names := trainable(graph, student.trace, student.allows)):
-        raise ModelError("the model has no weights in floating point to train")
+        raise ModelError("the model has no weights to train")
     how.progress("preparing to train", 0, 1)
     labels = None if how.labels is None else Supervision(how.labels, evaluator, data)
     distillation = DistillationData(original, graph, student.trace, evaluator, data, labels)
     network = Network(graph, names, student.trace.dtypes, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     trainer = Trainer(network, distillation, float(sum(op.macs for op in student.ops.values())))
     given = evaluator.open(graph)
-    _check_faithful(trainer, given)
+    _check_faithful(trainer, given, _FAITHFUL_IN_INT8 if quantized_nodes(graph) else _FAITHFUL)
     path = _checkpoint(how, original, graph, data, labels)
     resumed = bool(path and path.exists())
 
@@ -63,9 +65,8 @@ def distill(
     before = scores(given)
     checkpoint = trainer.train(start + seconds, how.seed, path, how.progress)
     trained = graph.copy()
-    trained.tensors |= {
-        name: v.astype(graph.tensors[name].dtype) for name, v in zip(names, checkpoint.best, strict=True)
-    }
+    for name, best in zip(names, checkpoint.best, strict=True):
+        trained.tensors[name] = array(network.as_stored(name, network.tensor(best))).astype(graph.tensors[name].dtype)
     after = scores(evaluator.open(trained))
     improved = bool(after[0] < before[0] and np.less_equal(after, before).all())
     if path:
@@ -82,13 +83,13 @@ def distill(
     )
 
 
-def _check_faithful(trainer: Trainer, session: Session) -> None:
+def _check_faithful(trainer: Trainer, session: Session, tolerance: float) -> None:
     batch = trainer.validation[0]
     try:
         outputs = trainer.outputs(batch)
     except (RuntimeError, TypeError, IndexError) as error:
         raise ModelError(f"the model can't be trained, since PyTorch can't run it: {one_line(error)}") from error
-    if relative_change(session, lambda _: outputs, [batch.feed]) > _FAITHFUL:
+    if relative_change(session, lambda _: outputs, [batch.feed]) > tolerance:
         raise ModelError("the model can't be trained, since PyTorch and onnxruntime disagree on its outputs")
 
 

@@ -9,16 +9,17 @@ import torch
 from onnx import GraphProto, helper
 from torch import Tensor
 
-from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.arrays import Array, Feed, is_float
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.system.logs import Tolerating
-from hssvd_onnx.training.torch_ops import RULES
+from hssvd_onnx.training import integer_ops, torch_ops
 
 _log = logging.getLogger(__name__)
 
 Values = dict[str, Any]
+RULES = torch_ops.RULES | integer_ops.RULES
 
 
 class Network:
@@ -29,8 +30,9 @@ class Network:
     ) -> None:
         self._graph, self._nodes, self._opset, self._dtypes = graph, graph.nodes, graph.opset, dtypes
         self.device = device
-        self._stored: Values = {name: self.tensor(value) for name, value in graph.tensors.items()}
-        self.weights: dict[str, Tensor] = {name: self._stored[name].requires_grad_() for name in trained}
+        self._stored: Values = {name: self.tensor(x) for name, x in graph.tensors.items() if name not in trained}
+        self.weights: dict[str, Tensor] = {x: self.tensor(_latent(graph.tensors[x])).requires_grad_() for x in trained}
+        self._bounds = {name: _bounds(graph.tensors[name]) for name in trained if not is_float(graph.tensors[name])}
         self._sessions: dict[Node, Session] = {}
         self._bodies: dict[tuple[Node, str], Network] = {}
         self.barriers: set[str] = set()
@@ -41,12 +43,16 @@ class Network:
             return value
         return torch.tensor(value.astype(np.float32) if value.dtype.kind == "f" else value, device=self.device)
 
+    def as_stored(self, name: str, weight: Tensor) -> Tensor:
+        """An integer weight is trained as a float, and rounded wherever it is used."""
+        return integer_ops.rounded(weight).clamp(*self._bounds[name]) if name in self._bounds else weight
+
     def __call__(self, feed: Feed, wanted: Sequence[str]) -> dict[str, Tensor]:
         values = self._run({name: self.tensor(value) for name, value in feed.items()})
         return {name: values[name] for name in wanted}
 
     def _run(self, given: Values) -> Values:
-        values = given | self._stored
+        values = given | self._stored | {name: self.as_stored(name, weight) for name, weight in self.weights.items()}
         for node in self._nodes:
             results = self._step(node, values)
             values.update(zip(node.outputs, [results] if isinstance(results, Tensor) else results, strict=False))
@@ -105,6 +111,16 @@ class Network:
         ):
             self.barriers.add(node.op)
         return outputs
+
+
+def _latent(weight: Array) -> Array:
+    """Integers start anywhere that rounds to them, so that even a small step changes a due share of them."""
+    return weight if is_float(weight) else weight + np.random.default_rng(0).uniform(-0.49, 0.49, weight.shape)
+
+
+def _bounds(integers: Array) -> tuple[int, int]:
+    """A weight keeps its range, which may have been narrowed to suit some CPU. A bias need only fit its type."""
+    return (int(integers.min()), int(integers.max())) if integers.itemsize == 1 else (-(2**30), 2**30)
 
 
 def array(tensor: Tensor) -> Array:

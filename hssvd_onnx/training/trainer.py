@@ -39,6 +39,8 @@ class Trainer:
         checkpoint = Checkpoint(self._arrays(), self._arrays(), loss, loss)
         if path and path.exists():
             checkpoint = Checkpoint.load(path)
+            missing = self._arrays()[len(checkpoint.weights) :]  # a checkpoint may lack the quantized layers
+            checkpoint = replace(checkpoint, weights=[*checkpoint.weights, *missing], best=[*checkpoint.best, *missing])
             self._set(checkpoint.weights)
         steps = self._data.steps(self._size, np.random.default_rng([seed, int(checkpoint.steps)]))
         self._choose_precision(next(steps))
