@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from hssvd_onnx.analysis.discontinuities import deciding_shapes
 from hssvd_onnx.analysis.layers import Layer, Refusal, find_layers
-from hssvd_onnx.analysis.op_shapes import op_shapes
+from hssvd_onnx.analysis.op_shapes import conversion, op_shapes
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.analysis.tables_and_cells import find_tables_and_cells
 from hssvd_onnx.arrays import Feed
@@ -56,6 +56,18 @@ class ModelAnalysis:
 
     def op(self, site: Site) -> Op:
         return self.ops[site.nodes[0]]
+
+    @property
+    def conversions(self) -> list[Op]:
+        """One for each tensor that an NPU computes in one precision and reads in the other."""
+        if self.in_int8 is None or self.capabilities.is_this_machine:
+            return []
+        return [
+            conversion(self.trace.shapes[name])
+            for node, op in self.ops.items()
+            for name in node.outputs
+            if any(self.ops.get(reader, op).precision != op.precision for reader in self.graph.readers(name))
+        ]
 
     def rounding(self, site: Site) -> float:
         """The relative noise power that one more stored activation would add to a site."""

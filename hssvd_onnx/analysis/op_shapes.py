@@ -143,15 +143,23 @@ def _scanned(node: Node, trace: Trace) -> Op:
 
 
 def _other(node: Node, trace: Trace, output: str, fused: bool) -> Op:
-    def split(shape: Shape) -> tuple[int, int]:
-        channels = shape[1] if len(shape) == 4 else (shape or (1,))[-1]
-        return channels, math.prod(shape) // max(channels, 1)
-
     read = max((trace.shapes.get(name, ()) for name in node.reads if name in trace.live), key=math.prod)
-    (inputs, input_positions), (outputs, positions) = split(read), split(trace.shapes[output])
+    (inputs, input_positions), (outputs, positions) = _split(read), _split(trace.shapes[output])
     kind: Kind = "layout" if node.op in MOVING else "elementwise"
     kernel = tuple(node.attributes.get("kernel_shape", ()))
     return Op(kind, inputs, outputs, positions, input_positions, kernel, op_type=node.op, fused=fused)
+
+
+def _split(shape: Shape) -> tuple[int, int]:
+    """Its channels and its positions."""
+    channels = shape[1] if len(shape) == 4 else (shape or (1,))[-1]
+    return channels, math.prod(shape) // max(channels, 1)
+
+
+def conversion(shape: Shape) -> Op:
+    """Of a tensor between int8 and floating point, in either direction."""
+    channels, positions = _split(shape)
+    return Op("elementwise", channels, channels, positions, positions, op_type="QuantizeLinear", precision="i8")
 
 
 def count_parameters(graph: Graph, target: Target) -> int:

@@ -37,14 +37,19 @@ def deploy(
     """Write `output`, its metadata, and the same model in floating point beside it. `source` is the model's file."""
     inputs = model_files(source)
     method = choose_method(replace(arguments, checkpoint=_onnx_path(output, inputs)), arguments.budget_name)
-    how.check_files(output, [source])
+    how.check_files(output, [source, arguments.calibration])
     results: list[OptimizeResult] = []
 
-    def attempt(dtype: str) -> Build:
-        result, build = _optimize_and_build(make_context(reference, method, dtype), arguments.share, exporter)
-        if result:
-            results.append(result)
-        return build
+    def attempt(dtype: str) -> tuple[WorkingModel, Build | None]:
+        context = make_context(reference, method, dtype, for_npu=exporter.quantizes(dtype))
+        model, build = stages.rewrite_exactly(context, WorkingModel(context.original)), None
+        if dtype == "i8":  # rounding may be in trouble by itself, and it takes its part of the limit
+            model, build = exporter.quantize_and_build(context, model)
+            if not build or excess(build.drifts) > 1:
+                return model, build
+        stored, build = _compress_and_build(context, arguments.share, exporter, model, build)
+        results.append(describe(context, stored))
+        return stored.model, build
 
     with limit_threads(arguments.threads):
         reference = read(source, arguments.calibration, method, exporting=True)
@@ -59,28 +64,23 @@ def deploy(
     return Deployment(report, exported, onnx_path)
 
 
-def _optimize_and_build(
-    context: Context, share: float | None, exporter: Exporter
-) -> tuple[OptimizeResult | None, Build]:
-    """There is no result if even the exact model's build is over the limit."""
-    exact = stages.rewrite_exactly(context, WorkingModel(context.original))
-    # Rounding may be in trouble by itself, and it takes its part of the limit.
-    exact_build = exporter.build(exact.analysis.graph, "i8") if context.dtype == "i8" else None
-    left = 1 - excess(exact_build.drifts) if exact_build else 1
-    if exact_build and left < 0:
-        return None, exact_build
-    search = stages.prepare_search(context, exact) if stages.needs_compression(context, exact, share) else None
+def _compress_and_build(
+    context: Context, share: float | None, exporter: Exporter, whole: WorkingModel, whole_build: Build | None
+) -> tuple[stages.StoredModel, Build]:
+    """`whole` has all of its layers still. Where the simulator shows too much drift, less is taken from them."""
+    left = 1 - excess(whole_build.drifts) if whole_build and not whole.quantized else 1
+    search = stages.prepare_search(context, whole) if stages.needs_compression(context, whole, share) else None
     for room in (left, left / 3, 0) if context.searches else (1,):
-        model = stages.compress(context, exact, search, share, room) if search and room else exact
+        model = stages.compress(context, whole, search, share, room) if search and room else whole
         stored = stages.store(context, stages.train(context, model))
         context.gate.require(stored.verdict)
-        if exact_build and not model.teacher:
-            build = exact_build
-        else:
-            build = exporter.build(stored.graph, context.dtype, conversion_only=not context.method.limits_drift)
+        if whole_build and not (model.teacher or stored.model.training):
+            return stored, whole_build
+        built = stored.model.mixed_precision or stored.graph
+        build = exporter.build(built, context.dtype, conversion_only=not context.method.limits_drift)
         if excess(build.enforced) <= 1 or not model.teacher:
             break
-    return describe(context, stored), build
+    return stored, build
 
 
 def _onnx_path(output: Path, inputs: list[Path]) -> Path:

@@ -3,16 +3,23 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from hssvd_onnx.compression.reference import load_reference
+from hssvd_onnx.compression.context import make_context
+from hssvd_onnx.compression.methods.quantize import Unchanged
+from hssvd_onnx.compression.reference import Reference, load_reference
+from hssvd_onnx.compression.working import WorkingModel, apply_exact
 from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.graph.io import ModelSource
-from hssvd_onnx.options import FilePath
+from hssvd_onnx.options import CompressionOptions, FilePath
+from hssvd_onnx.passes import fold_batch_normalization
+from hssvd_onnx.rknn.build import Build
 from hssvd_onnx.rknn.exporter import Exporter
 from hssvd_onnx.rknn.options import ExportOptions
 from hssvd_onnx.rknn.report import ExportReport
 from hssvd_onnx.system.keywords import takes
+from hssvd_onnx.system.progress import Progress
 from hssvd_onnx.system.threads import limit_threads
 
 _log = logging.getLogger(__name__)
@@ -38,4 +45,16 @@ def run(arguments: ExportArguments, announce: Callable[[str], None]) -> ExportRe
     with limit_threads(arguments.threads):
         reference = load_reference(arguments.model, arguments.calibration, arguments, exporting=True)
         exporter = Exporter(reference, output, arguments, announce)
-        return exporter.deliver(lambda dtype: exporter.build(reference.graph, dtype))
+        return exporter.deliver(partial(_attempt, reference, exporter, arguments.progress))
+
+
+def _attempt(
+    reference: Reference, exporter: Exporter, progress: Progress, dtype: str
+) -> tuple[WorkingModel, Build | None]:
+    """No layer changes its shape. The compiler would fold BatchNormalization, so the quantizer must see it folded."""
+    method = Unchanged(CompressionOptions(target="rk3588", dtype=dtype, progress=progress), None)
+    context = make_context(reference, method, for_npu=exporter.quantizes(dtype))
+    model = apply_exact(
+        context, WorkingModel(context.original), [fold_batch_normalization] if context.quantizes else []
+    )
+    return exporter.quantize_and_build(context, model)

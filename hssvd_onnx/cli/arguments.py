@@ -90,9 +90,9 @@ class TargetFlags:
     target: Annotated[
         str | None, _option("Target", "cpu, rk3588 or FILE.py:NAME; export takes other chips too.", "NAME")
     ] = None
-    dtype: Annotated[str | None, _option("Target", "i8 quantizes. By default, only for images on an NPU.", "i8|fp")] = (
-        None
-    )
+    dtype: Annotated[
+        str | None, _option("Target", "i8 quantizes. By default, only on an NPU and with --calib.", "i8|fp")
+    ] = None
 
     def into(self, options: Compression, default: str = "cpu") -> Compression:
         return replace(options, target=plugins.target(self.target or default), dtype=self.dtype)
@@ -163,8 +163,16 @@ class MethodFlags:
 
 @dataclass(frozen=True)
 class RknnFlags:
-    algorithm: Annotated[str | None, _option("RKNN", "The quantization algorithm.", "normal|mmse|kl_divergence")] = None
+    algorithm: Annotated[
+        str | None,
+        _option(
+            "RKNN", "Quantize with this algorithm of the toolkit's, in place of ours.", "normal|mmse|kl_divergence"
+        ),
+    ] = None
     meta: Annotated[list[str] | None, _option("RKNN", "Add to the model's custom_string.", "K=V")] = None
+    simulate: Annotated[
+        tuple[Path, Path] | None, _option("RKNN", "Run these samples through the build's simulator.", "IN OUT.npz")
+    ] = None
     rknn_python: Annotated[str | None, _option("RKNN", "An interpreter that has rknn-toolkit2.", "PATH")] = None
     toolkit_version: Annotated[str | None, _option("RKNN", "The release of rknn-toolkit2 to use.", "VERSION")] = None
 
@@ -178,6 +186,7 @@ class RknnFlags:
             dtype=target.dtype,
             algorithm=self.algorithm,
             meta=pairs("--meta", self.meta, "K=V"),
+            simulate=self.simulate,
             rknn_python=self.rknn_python,
             toolkit_version=self.toolkit_version,
         )

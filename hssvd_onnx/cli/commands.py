@@ -46,7 +46,9 @@ def optimize(
         how = data.into(cut.into(rknn.into(ExportOptions(), target)))
     else:
         rknn.check_unused(output)
-    _check_files([model], [data.calib, data.tokenizer, change.labels], [output], report, has_page=True)
+    samples, simulated = rknn.simulate or (None, None)
+    read = [data.calib, data.tokenizer, change.labels, samples]
+    _check_files([model], read, [output, *filter(None, [simulated])], report, has_page=True)
     arguments = OptimizeArguments(model, data.calib, flops=budget.flops, size=budget.size, latency=budget.latency)
     arguments = data.into(cut.into(change.into(method.into(target.into(arguments, "rk3588" if how else "cpu")))))
     if how:
@@ -170,7 +172,8 @@ def export(
     from hssvd_onnx.cli import summary
 
     arguments = data.into(cut.into(rknn.into(ExportArguments(model, output, data.calib, device=device), target)))
-    _check_files([model], [data.calib, data.tokenizer], [output], report)
+    samples, simulated = rknn.simulate or (None, None)
+    _check_files([model], [data.calib, data.tokenizer, samples], [output, *filter(None, [simulated])], report)
     with progress_bar() as progress:
         result = run(replace(arguments, progress=progress), say)
     _write_reports(report, hssvd_onnx.to_json(result))

@@ -22,14 +22,14 @@ _MOST_OUTPUTS = 6
 
 
 def optimized(report: Report, path: Path, judged: bool = True) -> None:
-    """Unless `judged`, the drift is left to the export's summary."""
+    """Unless `judged`, the drift and the precisions are left to the export's summary."""
     _table(*tables.totals(report))
     _drifts(report.outputs if judged else [], report.held_out)
     if report.training:
         _line(tables.trained(report.training))
     forms = Counter(layer.form for layer in report.layers)
     _line("Layers: " + (", ".join(f"{count} {form}" for form, count in forms.most_common()) or "none with weights"))
-    for line in tables.precisions(report):
+    for line in tables.precisions(report) if judged else ():
         _line(line)
     if report.exact:
         _line(
@@ -84,6 +84,10 @@ def exported(report: ExportReport, path: Path) -> None:
         f"{si(report.compiler_cycles)} compiler cycles{estimate}"
     )
     _drifts(report.outputs, report.held_out, "simulated ")
+    dtypes = Counter(layer.dtype.lower() for layer in report.layers if layer.npu_cycles)
+    _line("NPU layers: " + (", ".join(f"{count} in {dtype}" for dtype, count in dtypes.most_common()) or "none"))
+    for line in tables.float_reasons(report.float_reasons.values()):
+        _line(line)
     on_cpu = Counter(layer.partition(":")[0] for layer in report.cpu_layers)
     _line("On the CPU: " + (", ".join(f"{count} {op}" for op, count in on_cpu.most_common()) or "nothing"))
     for line in (report.device_times or "").splitlines():

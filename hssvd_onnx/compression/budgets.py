@@ -33,11 +33,9 @@ def total(cost: Cost, ops: Iterable[Op]) -> float:
 
 
 def spent(budget: str, analysis: ModelAnalysis, target: Target) -> float:
-    return (
-        count_parameters(analysis.graph, target)
-        if budget == "size"
-        else total(cost_of(budget, target), analysis.ops.values())
-    )
+    if budget == "size":
+        return count_parameters(analysis.graph, target)
+    return total(cost_of(budget, target), [*analysis.ops.values(), *analysis.conversions])
 
 
 def objectives(budget: str, analysis: ModelAnalysis, target: Target, seeks_speed: bool) -> list[Objective]:

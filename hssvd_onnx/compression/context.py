@@ -26,15 +26,12 @@ class Context:
     original: ModelAnalysis
     """The reference's graph, on the target."""
     gate: AccuracyGate
+    quantizes: bool
+    """Whether we bring the model to int8 ourselves."""
 
     @property
     def options(self) -> CompressionOptions:
         return self.method.options
-
-    @property
-    def quantizes(self) -> bool:
-        """Whether the ONNX file itself is to be in int8. For an NPU, that happens in the export."""
-        return self.options.dtype == "i8" and self.original.capabilities.is_this_machine
 
     @property
     def searches(self) -> bool:
@@ -70,13 +67,13 @@ def _check_without_data(method: Method) -> None:
         raise UsageError(f"the pass {lossy[0]} loses accuracy, so it needs sample inputs: give --calib")
 
 
-def make_context(reference: Reference, method: Method, dtype: str | None = None) -> Context:
-    """`dtype` stands in for the one in the options."""
+def make_context(reference: Reference, method: Method, dtype: str | None = None, for_npu: bool = False) -> Context:
+    """`dtype` stands in for the one in the options. `for_npu` quantizes the model for a build that follows."""
     options = method.options
-    dtype = choose_dtype(dtype or options.dtype, bool(reference.data and reference.images))
+    dtype = choose_dtype(dtype or options.dtype, reference.suits_int8)
     original = analyze(reference.graph, reference.feed, choose_target(options.target, dtype), options.selection)
     original.check_globs()
     score = user_score(options.evaluate, reference.graph)
-    return Context(
-        reference, method, dtype, original, AccuracyGate(reference.evaluator, method.limits_drift, options, score)
-    )
+    gate = AccuracyGate(reference.evaluator, method.limits_drift, options, score)
+    quantizes = for_npu or (options.dtype == "i8" and original.capabilities.is_this_machine)
+    return Context(reference, method, dtype, original, gate, quantizes)

@@ -42,6 +42,11 @@ class Reference:
         return self.evaluator.data if self.evaluator else None
 
     @property
+    def suits_int8(self) -> bool:
+        """Whether an NPU gets int8 by default. Board code that feeds states back expects them in float16."""
+        return self.data is not None and not self.states
+
+    @property
     def images(self) -> list[str]:
         return image_inputs(self.graph, self.states)
 

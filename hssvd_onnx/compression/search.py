@@ -18,7 +18,7 @@ from hssvd_onnx.compression.sensitivity import SensitivityProbes
 from hssvd_onnx.errors import BudgetError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.passes.candidates import LayerCandidates, WidthCandidates
-from hssvd_onnx.passes.quantization.kernels import chosen_kernels
+from hssvd_onnx.passes.quantization.finder import chosen_kernels
 from hssvd_onnx.passes.quantization.quantizer import round_plainly
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState

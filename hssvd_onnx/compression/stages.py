@@ -15,7 +15,7 @@ from hssvd_onnx.compression.gate import AccuracyGate, Verdict
 from hssvd_onnx.compression.proposals import propose_all
 from hssvd_onnx.compression.quantization import quantize
 from hssvd_onnx.compression.search import Outcome, Search, timed_share
-from hssvd_onnx.compression.working import Compression, WorkingModel, apply_exact
+from hssvd_onnx.compression.working import Compression, Quantized, WorkingModel, apply_exact
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.options import seconds
 from hssvd_onnx.passes import ExactPass, LossyPass
@@ -36,6 +36,8 @@ class PreparedSearch:
     model: WorkingModel
     """After the exact passes that only serve the lossy ones."""
     search: Search
+    quantized: Quantized | None
+    """The whole model in int8, if it is to be in that."""
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,9 @@ def _room(model: WorkingModel) -> float:
 
 def prepare_search(context: Context, model: WorkingModel) -> PreparedSearch:
     """Gather the statistics and the candidates. That is costly, and serves any number of budgets."""
-    model = apply_exact(context, model, context.method.preparing_passes())
+    quantized, model = model.quantized, apply_exact(context, model, context.method.preparing_passes())
     calibrated = calibrate(context, model.analysis, model.teacher)
-    return PreparedSearch(model, Search(context, propose_all(context, calibrated)))
+    return PreparedSearch(model, Search(context, propose_all(context, calibrated)), quantized)
 
 
 def compress(
@@ -135,7 +137,8 @@ def _built(context: Context, prepared: PreparedSearch, outcome: Outcome) -> Work
         compression=Compression(prepared.search.proposed, outcome),
         quantized=None,
     )
-    return quantize(context, apply_exact(context, lossy, _finishing(context)))
+    lossy = apply_exact(context, lossy, _finishing(context))
+    return quantize(context, lossy, chosen) if (chosen := prepared.quantized) else lossy
 
 
 def _speedup(before: WorkingModel, after: WorkingModel) -> float:
@@ -156,7 +159,7 @@ def train(context: Context, model: WorkingModel) -> WorkingModel:
     if not (model.teacher or model.quantized):
         return model.noting("nothing was trained, since the model is exact")
     assert reference.evaluator and reference.all_data
-    student = model.analysis.of(model.graph) if model.quantized else model.analysis
+    student = model.analysis.of(model.quantized.graph) if model.quantized else model.analysis
     graph, report = entry.train(
         reference.graph, student, reference.evaluator, reference.all_data, options, seconds(options.finetune)
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.compression.context import Context
@@ -11,6 +12,7 @@ from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.passes import ExactPass
 from hssvd_onnx.passes.quantization.kernels import Kernel
+from hssvd_onnx.passes.quantization.npu_writer import MixedPrecision
 from hssvd_onnx.training.report import TrainingReport
 
 
@@ -25,10 +27,13 @@ class Compression:
 @dataclass(frozen=True)
 class Quantized:
     graph: Graph
+    """With its rounding in it."""
     kernels: Sequence[Kernel]
     """Those that are in int8, as they were in the float model."""
     limit_ratio: float
     """The share of the drift limit that it uses, or 0 without data."""
+    is_tight: bool = False
+    """Whether ranges that clip more did better."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,16 @@ class WorkingModel:
 
     @property
     def graph(self) -> Graph:
+        """As it is saved. For an NPU that is in floating point, since the toolkit does the rounding."""
+        if mixed := self.mixed_precision:
+            return mixed.graph
         return self.quantized.graph if self.quantized else self.analysis.graph
+
+    @cached_property
+    def mixed_precision(self) -> MixedPrecision | None:
+        if not self.quantized or self.analysis.capabilities.is_this_machine:
+            return None
+        return MixedPrecision.of(self.quantized.graph, self.quantized.kernels)
 
     def noting(self, note: str) -> "WorkingModel":
         return replace(self, notes=(*self.notes, note))

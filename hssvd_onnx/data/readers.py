@@ -63,6 +63,8 @@ class Reader:
         self.streaming = False
         """Whether the data leaves out the states, so that each of its samples is a whole sequence."""
         self.read_from: frozenset[str] = frozenset()
+        self.left_over = 0
+        """The samples at the end that didn't fill a batch."""
         self._session = session or Session(graph)
         self._splits: bool | None = None
         """Whether the first axis of a feed counts samples, once a run has shown it."""
@@ -92,6 +94,7 @@ class Reader:
                 if len(waiting) == self.batch:
                     yield {name: np.concatenate([one[name] for one in waiting]) for name in feed}
                     waiting = []
+        self.left_over = len(waiting)
 
     def _batch_axes(self, samples: list[Feed]) -> dict[str, int]:
         """The batch is the first axis, unless it can't be, or a run shows that the second is, as in `[steps, N, …]`."""

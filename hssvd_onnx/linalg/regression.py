@@ -14,6 +14,7 @@ from hssvd_onnx.linalg.spectra import solve
 _WIDEST_SOLVE = 1600
 _JUDGED_OUTPUTS = 64
 _RIDGES = 8, 1, 0.15, 0.02, 0.002
+_GROUP_RIDGE = 0.02
 _ONE = np.ones((1, 1), np.float32)
 
 
@@ -100,3 +101,26 @@ class Regression:
                 best += direction
         (gain, length), ridge = trial(best), _RIDGES[best]
         return weight + np.float32(length) * newton(gradient, gram, ridge) if gain > 0 else weight
+
+
+def refine_groups(
+    weight: Array, patches: Array, targets: Array, weights: Array, taps: int, groups: int
+) -> tuple[Array, Array, Array]:
+    """The same regression for all groups of a layer at once, since a depthwise one has a thousand of nine weights each.
+
+    It returns the weight, and for each output its mean patch and its mean target.
+    """
+    weights = (weights / weights.sum()).astype(np.float32)
+    mean, wanted, roots = weights @ patches, weights @ targets, np.sqrt(weights)[:, None]
+
+    def grouped(rows: Array) -> Array:
+        """`[groups, columns, rows]`."""
+        return rows.reshape(len(rows), taps, groups, -1).transpose(2, 1, 3, 0).reshape(groups, -1, len(rows))
+
+    x, start = grouped((patches - mean) * roots), weight.reshape(groups, -1, weight.shape[1])
+    residual = ((targets - wanted) * roots).T.reshape(groups, -1, len(targets)) - start @ x
+    gram = (x @ x.swapaxes(1, 2)).astype(np.float64)
+    ridge = np.einsum("gkk->g", gram) / weight.shape[1] * max(_GROUP_RIDGE, 10 * weight.shape[1] / len(patches))
+    step = np.linalg.solve(gram + (ridge[:, None, None] + 1e-20) * np.eye(weight.shape[1]), x @ residual.swapaxes(1, 2))
+    means = np.repeat(grouped(mean[None])[:, :, 0], len(weight) // groups, 0)
+    return (start + step.swapaxes(1, 2)).reshape(weight.shape).astype(np.float32), means, wanted

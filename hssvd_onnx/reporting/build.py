@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.op_shapes import count_parameters
+from hssvd_onnx.analysis.quantized import quantized_nodes
 from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.context import Context
 from hssvd_onnx.compression.quantization import estimated_speedup
@@ -22,7 +23,7 @@ _WORTH_INT8 = 1.3
 def totals(analysis: ModelAnalysis, size: int, measured_us: float | None) -> Totals:
     ops, target = analysis.ops.values(), analysis.target
     cycles = int(sum(target.cycles(op) * op.repeats for op in ops)) if isinstance(target, Rk3588) else None
-    time = budgets.total(budgets.timer(target), ops) if measured_us is None else measured_us
+    time = budgets.spent("latency", analysis, target) if measured_us is None else measured_us
     return Totals(
         int(budgets.total(budgets.macs, ops)), count_parameters(analysis.graph, target), size, round(time, 1), cycles
     )
@@ -57,10 +58,11 @@ def build_report(context: Context, stored: StoredModel, size: int, in_sweep: boo
     notes = [*model.notes, *_notes(context, stored)]
     if not in_sweep and excess(verdict.drifts) > 1:
         notes.append(over_limit(verdict.drifts))
+    was_quantized = bool(quantized_nodes(reference.graph))
     halved = (value for name, value in model.graph.tensors.items() if name not in stored.graph.tensors)
     return Report(
         target=final.target.name,
-        dtype=context.dtype if model.quantized or not is_measured else "fp",
+        dtype="i8" if model.quantized or was_quantized else "fp" if is_measured else context.dtype,
         method=context.method.name,
         before=totals(context.original, reference.bytes, before),
         after=totals(final, size, after),
@@ -104,7 +106,8 @@ def _notes(context: Context, stored: StoredModel) -> Iterator[str]:
             f"{over.name!r} is also held to the limit for {over.limited_by}, which it might be: "
             "if it isn't, --output-kind allows a smaller model"
         )
-    if context.original.capabilities.is_this_machine and context.options.dtype is None:
+    is_float = context.options.dtype is None and not quantized_nodes(context.reference.graph)
+    if is_float and context.original.capabilities.is_this_machine:
         speedup = estimated_speedup(stored.model.analysis, evaluator is not None)
         if speedup > _WORTH_INT8:
             yield f"--dtype i8 would make this model up to an estimated {speedup:.1f} times as fast again"

@@ -1,7 +1,7 @@
 """A report's numbers as rows of text, for the terminal and the page alike."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from hssvd_onnx.drift.results import OutputDrift, worst
 from hssvd_onnx.reporting.schema import Report, Sweep
@@ -106,7 +106,10 @@ def trained(report: TrainingReport) -> str:
 
 def precisions(report: Report) -> list[str]:
     """A line for the layers in int8, and one for each reason why others aren't. There are none for a float model."""
-    reasons = Counter(layer.float_reason for layer in report.layers if layer.float_reason)
     if not (count := sum(layer.precision == "i8" for layer in report.layers)):
         return []
-    return [f"In int8: {count} layers", *(f"In float: {n}, because {reason}" for reason, n in reasons.most_common())]
+    return [f"In int8: {count} layers", *float_reasons(layer.float_reason for layer in report.layers)]
+
+
+def float_reasons(reasons: Iterable[str]) -> list[str]:
+    return [f"In float: {count}, because {reason}" for reason, count in Counter(filter(None, reasons)).most_common()]

@@ -1,19 +1,26 @@
 """Building RKNN models for one original, and keeping the first that holds up on the simulator."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
+from hssvd_onnx.analysis.quantized import quantized_nodes
 from hssvd_onnx.arrays import is_float
 from hssvd_onnx.compression import budgets
+from hssvd_onnx.compression.context import Context
+from hssvd_onnx.compression.quantization import choose_precisions, why_float
 from hssvd_onnx.compression.reference import Reference
+from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.results import excess, over_limit, worst
 from hssvd_onnx.errors import BudgetError, UsageError
 from hssvd_onnx.graph.graph import Graph, declared_shape
 from hssvd_onnx.graph.trace import synthetic_feeds, trace
+from hssvd_onnx.passes.quantization.npu_writer import MixedPrecision
 from hssvd_onnx.rknn.board import custom_string, metadata_heading, metadata_path, metadata_yaml
 from hssvd_onnx.rknn.build import Build, Builder, check_samples
 from hssvd_onnx.rknn.environment import find_toolkit
@@ -21,13 +28,16 @@ from hssvd_onnx.rknn.inputs import BoardInputs
 from hssvd_onnx.rknn.options import ExportOptions
 from hssvd_onnx.rknn.prepare import check_operators
 from hssvd_onnx.rknn.report import ExportReport
+from hssvd_onnx.rknn.simulation import Simulation
 from hssvd_onnx.system.files import atomic, signed
 from hssvd_onnx.targets import Rk3588, choose_dtype
 
+_log = logging.getLogger(__name__)
 MIN_SAMPLES = 5
-
-
 _SYNTHETIC = 12
+_WITHOUT_FLOAT16 = ("rv1103", "rv1106")
+_ROOM = 0.9
+"""The share of the limits that int8 may use on onnxruntime, which leaves out float16 and the toolkit's own tensors."""
 
 
 class Exporter:
@@ -50,18 +60,27 @@ class Exporter:
         text, self._dropped = custom_string(self._stored, options.meta)
         board = BoardInputs(reference.feed, reference.images, options.preprocessing)
         checks = check_samples(evaluator.data, reference.feed)
+        self._simulation = Simulation(reference, evaluator.data, options) if options.simulate else None
+        self._running = ExitStack()
         python, self._version = find_toolkit(options.rknn_python, options.toolkit_version, announce)
         config = {
             "target_platform": options.target,
             "quantized_algorithm": options.algorithm or "normal",
             "custom_string": text or None,
         }
-        self._builder = Builder(python, config, board, evaluator, reference.feed, checks, options.device)
+        running = self._running if self._simulation else None
+        self._builder = Builder(python, config, board, evaluator, reference.feed, checks, options.device, running)
 
     def _choose_dtypes(self) -> list[str]:
         """In the order in which they are tried."""
         evaluator, options = self._reference.evaluator, self._options
-        dtype = choose_dtype(options.dtype, bool(evaluator and self._reference.images))
+        if quantized_nodes(self._reference.graph):
+            if options.dtype == "fp" or options.algorithm:
+                option = "--algorithm" if options.algorithm else "--dtype fp"
+                raise UsageError(f"the model is quantized already, so {option} needs its float original")
+            self._notes.append("the model was quantized already, and keeps its own scales")
+            return ["i8"]
+        dtype = choose_dtype(options.dtype, self._reference.suits_int8)
         if dtype == "i8" and not evaluator:
             raise UsageError("--dtype i8 needs sample inputs: give --calib, or --dtype fp")
         if dtype == "fp" and options.algorithm:
@@ -73,21 +92,45 @@ class Exporter:
             dtype = options.dtype or "fp"
         return [dtype, "fp"] if dtype == "i8" and not options.dtype else [dtype]
 
-    def build(self, graph: Graph, dtype: str, conversion_only: bool = False) -> Build:
+    def quantizes(self, dtype: str) -> bool:
+        """Whether a build in this dtype takes its precisions and ranges from us."""
+        is_left_to_toolkit = self._options.algorithm or self._options.target.startswith(_WITHOUT_FLOAT16)
+        return dtype == "i8" and not is_left_to_toolkit and not quantized_nodes(self._reference.graph)
+
+    def build(self, model: Graph | MixedPrecision, dtype: str, conversion_only: bool = False) -> Build:
         self._progress("compiling and simulating", 0, 1)
-        build = self._builder(graph, dtype, conversion_only)
+        build = self._builder(model, dtype, conversion_only)
         self._progress("compiling and simulating", 1, 1)
         return build
 
-    def deliver(self, attempt: Callable[[str], Build]) -> ExportReport:
+    def quantize_and_build(self, context: Context, model: WorkingModel) -> tuple[WorkingModel, Build | None]:
+        """Choose precisions, and again more carefully if the simulator drifts further than onnxruntime foretold."""
+        if not context.quantizes:
+            return model, self.build(model.graph, context.dtype)
+        room = _ROOM
+        for _ in range(2):
+            chosen = choose_precisions(context, model, room)
+            if not (chosen.quantized and chosen.mixed_precision):
+                return chosen, None
+            build = self.build(chosen.mixed_precision, "i8")
+            foretold, used = chosen.quantized.limit_ratio, excess(build.enforced)
+            _log.info("int8 uses %.3g of the limit on onnxruntime, and %.3g on the simulator", foretold, used)
+            if used <= 1:
+                break
+            room = _ROOM * foretold / used
+        return chosen, build
+
+    def deliver(self, attempt: Callable[[str], tuple[WorkingModel, Build | None]]) -> ExportReport:
         """Write the first build that is within the limits, of those that `attempt` makes for each dtype."""
-        for dtype in self._dtypes:
-            build = attempt(dtype)
-            if excess(build.enforced) <= 1:
-                return self._report(build, self._write(build))
-            self._notes.append(f"this build is float16, because {self._failure(build)}")
-        advice = "try --dtype fp, --algorithm mmse or more samples" if dtype == "i8" else "--max-drift sets another"
-        raise BudgetError(f"{self._failure(build)}: {advice}")
+        with self._running:
+            for dtype in self._dtypes:
+                model, build = attempt(dtype)
+                if build and excess(build.enforced) <= 1:
+                    return self._report(build, model.float_reasons, self._write(build))
+                failure = self._failure(build) if build else f"no layer could be in int8: {why_float(model)}"
+                self._notes.append(f"this build is float16, because {failure}")
+        advice = "try --dtype fp or more samples" if dtype == "i8" else "--max-drift sets another"
+        raise BudgetError(f"{failure}: {advice}")
 
     def _failure(self, build: Build) -> str:
         over = worst(build.enforced)
@@ -107,12 +150,14 @@ class Exporter:
             "outputs": build.analysis.graph.outputs,
         }
         text = metadata_yaml(self._stored | dict(self._options.meta), deployment, board.image_size)
+        if self._simulation:
+            self._simulation.save(self._simulation.run(build.simulate))
         with atomic(self._output) as scratch:
             scratch.write_bytes(build.content)
             scratch.with_name(described.name).write_bytes(signed((metadata_heading(self._output) + text).encode()))
         return described
 
-    def _report(self, build: Build, described: Path) -> ExportReport:
+    def _report(self, build: Build, float_reasons: Mapping[str, str], described: Path) -> ExportReport:
         notes, layers, is_real = self._notes, build.layers, self._reference.data is not None
         if self._dropped:
             notes.append(f"the metadata {self._dropped} is in {described.name} only: custom_string can't hold it")
@@ -134,7 +179,7 @@ class Exporter:
             npu_cycles=sum(layer.npu_cycles for layer in layers),
             predicted_cycles=int(sum(npu.cycles(op) * op.repeats for op in ops)) if modelled else None,
             predicted_npu_cycles=int(sum(npu.npu_cycles(op) * op.repeats for op in ops)) if modelled else None,
-            estimated_us=round(budgets.total(budgets.timer(npu), ops), 1) if modelled else None,
+            estimated_us=round(budgets.spent("latency", build.analysis, npu), 1) if modelled else None,
             drift=max((drift.drift for drift in build.drifts), default=0.0),
             outputs=build.drifts,
             held_out=len(self._builder.checks) if is_real else 0,
@@ -142,6 +187,7 @@ class Exporter:
             layers=layers,
             device_times=build.device_times,
             notes=notes,
+            float_reasons=dict(float_reasons),
         )
 
 

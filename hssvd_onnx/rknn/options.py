@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.errors import UsageError, one_of
-from hssvd_onnx.options import CutOptions
+from hssvd_onnx.options import CutOptions, FilePath
 from hssvd_onnx.rknn.board import custom_string, metadata_path
 from hssvd_onnx.rknn.environment import check_host
 from hssvd_onnx.system.files import check_outputs
@@ -40,6 +41,8 @@ class ExportOptions(CutOptions):
     rknn_python: str | Path | None = None
     toolkit_version: str | None = None
     device: str | None = None
+    simulate: tuple[Calibration, FilePath] | None = None
+    """Samples to run through the build's simulator, and the `.npz` file for their outputs."""
     progress: Progress = silent
 
     def __post_init__(self) -> None:
@@ -53,4 +56,10 @@ class ExportOptions(CutOptions):
     def check_files(self, output: Path, inputs: Sequence[object]) -> None:
         if output.suffix.lower() != ".rknn":
             raise UsageError(f"an export writes a .rknn file, not {output.name}")
-        check_outputs([output, metadata_path(output)], [Path(x) for x in inputs if isinstance(x, str | os.PathLike)])
+        written = [output, metadata_path(output)]
+        if self.simulate:
+            inputs, simulated = [*inputs, self.simulate[0]], Path(self.simulate[1])
+            if simulated.suffix.lower() != ".npz":
+                raise UsageError(f"--simulate writes a .npz file, not {simulated.name}")
+            written.append(simulated)
+        check_outputs(written, [Path(x) for x in inputs if isinstance(x, str | os.PathLike)])

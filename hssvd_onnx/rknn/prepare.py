@@ -9,6 +9,7 @@ from onnx import inliner, version_converter
 
 from hssvd_onnx.analysis.detection_heads import last_layers
 from hssvd_onnx.analysis.outputs import sources
+from hssvd_onnx.analysis.quantized import DYNAMIC
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph
@@ -25,6 +26,11 @@ _UNSUPPORTED = {"Loop", "Scan", "RNN", "Einsum", "NonMaxSuppression", "NonZero"}
 def check_operators(graph: Graph, trace: Trace) -> None:
     local = {f"{function.domain}.{function.name}" for function in graph.shell.functions}
     for node in graph.nodes:
+        if node.op in DYNAMIC:
+            raise ModelError(
+                f"the model is dynamically quantized, at the node {node.name!r}, and an NPU needs fixed scales: "
+                "export the original float model, with --calib"
+            )
         on_data = node.op == "If" and node.inputs[0] in trace.live
         if trace.live.intersection(node.reads) and (
             node.op in _UNSUPPORTED or on_data or ("." in node.op and node.op not in local)
@@ -42,6 +48,14 @@ def static_model(graph: Graph, trace: Trace, channels_last: Sequence[str]) -> on
     graph = graph.copy()
     _expand_gelu(graph, trace)
     pin_nearest_resizes(graph, trace)
+    for node in graph.nodes:
+        # The toolkit needs these defaults spelled out, and the names are how we find our nodes in its graph.
+        defaults = {"axis": -1, "epsilon": 1e-5} if node.op == "LayerNormalization" else {}
+        named = node.edited(
+            None, None, "", **{key: value for key, value in defaults.items() if key not in node.attributes}
+        )
+        named.proto.name = node.name
+        graph.add(named)
     feed = dict(trace.feed)
     for name in channels_last:
         inner, feed[name] = graph.fresh(f"{name}_nhwc"), feed[name].transpose(0, 3, 1, 2)

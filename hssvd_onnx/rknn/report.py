@@ -24,3 +24,5 @@ class ExportReport:
     layers: list[CompiledLayer]
     device_times: str | None
     notes: list[str]
+    float_reasons: dict[str, str]
+    """Why each layer that our quantizer left in float16 is so."""

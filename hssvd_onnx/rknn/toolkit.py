@@ -9,7 +9,7 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,8 +51,12 @@ def save_inputs(folder: Path, samples: Sequence[Sequence[Array]]) -> list[list[s
 class Toolkit:
     """The toolkit's process. Entering builds the job in `folder`, and the simulator then runs until the exit."""
 
-    def __init__(self, python: str, folder: Path, job: Mapping[str, Any]) -> None:
-        self._python, self._folder, self._job = python, folder, job
+    def __init__(
+        self, python: str, folder: Path, job: Mapping[str, Any], edit_settings: Callable[[Path], None] | None = None
+    ) -> None:
+        """`edit_settings` is called with the folder between the two steps of a hybrid quantization."""
+        self._python, self._folder, self._edit_settings = python, folder, edit_settings
+        self._job = {**job, "waits_for_settings": edit_settings is not None}
         self._turn, self._cleanup = threading.Lock(), ExitStack()
         self.layers: list[CompiledLayer] = []
 
@@ -64,6 +68,9 @@ class Toolkit:
                 self._process = stack.enter_context(self._start(theirs))
             stack.callback(self._process.kill)
             self._wait()
+            if self._edit_settings:
+                self._edit_settings(self._folder)
+                self._ask({})
             check_lowered(log := self._log())
             self.layers, self._cleanup = read_table(log), stack.pop_all()
         return self

@@ -30,11 +30,14 @@ def build(job: dict[str, Any]) -> Any:
     rknn = RKNN(verbose=True)
     check(rknn.config(**job["config"]), "config")
     check(rknn.load_onnx("model.onnx"), "load_onnx")
-    if not job["float_tail"]:
+    if not (job["float_tail"] or job["waits_for_settings"]):
         check(rknn.build(do_quantization=job["quantize"], dataset="dataset.txt" if job["quantize"] else None), "build")
         return rknn
-    check(rknn.hybrid_quantization_step1("dataset.txt", custom_hybrid=job["float_tail"]), "quantization")
+    check(rknn.hybrid_quantization_step1("dataset.txt", custom_hybrid=job["float_tail"] or None), "quantization")
     rknn.release()
+    if job["waits_for_settings"]:
+        answer(job)
+        sys.stdin.readline()
     rknn = RKNN(verbose=True)
     check(rknn.hybrid_quantization_step2("model.model", "model.data", "model.quantization.cfg"), "build")
     return rknn
@@ -50,6 +53,7 @@ def main() -> None:
         if device := request.get("device"):
             check(rknn.init_runtime(job["config"]["target_platform"], device, perf_debug=True), "reaching the device")
             Path("device.txt").write_text(str(rknn.eval_perf(is_print=False)), "utf-8")
+            check(rknn.init_runtime(), "starting the simulator")
         else:
             with np.load("inputs.npz") as archive:
                 inputs = list(archive.values())

@@ -21,8 +21,8 @@ __all__ = [
 ]
 
 
-def choose_dtype(dtype: str | None, images_with_data: bool) -> str:
-    dtype = dtype or ("i8" if images_with_data else "fp")
+def choose_dtype(dtype: str | None, suits_int8: bool) -> str:
+    dtype = dtype or ("i8" if suits_int8 else "fp")
     one_of("--dtype", dtype, DTYPES)
     return dtype
 

@@ -44,6 +44,8 @@ class Rk3588:
 
     def ddr_cycles(self, op: Op) -> Count:
         size = 1 if self._is_int8(op) else 2
+        if op.op_type == "QuantizeLinear":  # one side has each precision
+            return 3 * 16 * _blocks(op.inputs, 16) * op.positions / _BYTES_PER_CYCLE
         inputs, outputs = (16 * _blocks(channels * size, 16) for channels in (op.inputs, op.outputs))
         if op.kind in ("conv", "linear", "recurrent"):
             inputs = np.where(op.inputs <= 4, op.inputs * size, inputs)  # an image is read as it is

@@ -15,6 +15,7 @@ def test_a_pass_has_its_name_and_a_docstring_and_leaves_its_argument_alone(name)
     original = onnx.load(SAMPLES / "transformer.onnx")
     before, data = original.SerializeToString(), feeds(40, images=(1, 1, 28, 28))
     more = {"calibration": data, "flops": 0.8} if isinstance(PUBLIC[name], passes.LossyPass) else {}
+    more = more or ({"calibration": data} if name == "quantize" else {})
     result = PUBLIC[name].run(original, **more)
     assert PUBLIC[name].name == name
     assert type(PUBLIC[name]).__dict__["__doc__"]

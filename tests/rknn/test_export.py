@@ -66,7 +66,7 @@ def test_where_int8_is_over_the_limit_float16_is_built_unless_int8_was_named(tmp
     assert not list(tmp_path.iterdir())
     report = export(proto, tmp_path / "m.rknn", feeds(20, x=(1, 3, 8, 8)))
     assert (report.dtype, report.outputs[0].upper < report.outputs[0].limit) == ("fp", True)
-    assert "this build is float16, because int8 moved 'y'" in report.notes[0]
+    assert "this build is float16, because no layer could be in int8" in report.notes[0]
 
 
 @toolkit
@@ -102,7 +102,7 @@ def test_a_streaming_build_is_judged_on_its_own_states(tmp_path):
     data, kinds = {"x": np.random.default_rng(0).standard_normal((8, 300, 1, 4, 16), np.float32)}, {"y": "features"}
     assert export(proto, tmp_path / "m.rknn", data, output_kinds=kinds).dtype == "fp"
     with pytest.raises(BudgetError, match="int8 moved"):
-        export(proto, tmp_path / "m.rknn", data, output_kinds=kinds, dtype="i8")
+        export(proto, tmp_path / "m.rknn", data, output_kinds=kinds, dtype="i8", algorithm="normal")
 
 
 @toolkit

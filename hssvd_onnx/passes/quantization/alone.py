@@ -6,7 +6,8 @@ from functools import partial
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.passes.base import Match, Skip
 from hssvd_onnx.passes.lossy import OptimizingPass
-from hssvd_onnx.passes.quantization.kernels import Kernel, find_kernels
+from hssvd_onnx.passes.quantization.finder import find_kernels
+from hssvd_onnx.passes.quantization.kernels import Kernel
 
 
 class Quantize(OptimizingPass[ModelAnalysis, list[Kernel]]):

@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from hssvd_onnx.analysis.model import ModelAnalysis
-from hssvd_onnx.arrays import Shape
+from hssvd_onnx.analysis.op_shapes import conversion
 from hssvd_onnx.passes.quantization.kernels import Kernel
 from hssvd_onnx.targets.base import Op, Precision
 
@@ -47,14 +47,15 @@ class PrecisionChoice:
         for kernel in kernels:
             for name in (*kernel.inputs, *kernel.outputs):
                 self._beside.setdefault(name, []).append(kernel)
-        self._conversion = {name: time([_conversion(model.trace.shapes[name])], "i8") for name in self._beside}
+        self._conversion = {name: time([conversion(model.trace.shapes[name])], "i8") for name in self._beside}
         inside = {node for kernel in kernels if kernel.kind != "dynamic" for node in kernel.nodes}
         self._needed_in_float = {
             name
             for name in self._beside
-            if name in graph.outputs
-            or not inside.issuperset([graph.producers.get(name), *(x for x in graph.readers(name) if x.op != "Shape")])
+            if any(x and x.op != "Shape" and x not in inside for x in (graph.producers.get(name), *graph.readers(name)))
         }
+        if model.capabilities.is_this_machine:  # an NPU takes and gives int8 as it is
+            self._needed_in_float.update(graph.outputs, (value.name for value in graph.inputs))
 
     def time(self, chosen: Sequence[Kernel]) -> float:
         """Estimated microseconds for the whole model, with these kernels in int8."""
@@ -97,19 +98,19 @@ class PrecisionChoice:
         return [kernel for kernel, index in place.items() if index in reached]
 
     def within(self, noise: Noise, drift: float, least_price: float) -> list[Kernel]:
-        """The fastest choice whose predicted drift is at most this, of those that some price gives."""
-        if noise.of(best := self.at(noise, least_price)) <= drift:
-            return best
-        low, high, best = least_price, 1e6 * self.float_time, []
+        """A fast choice whose predicted drift is at most this."""
+        if noise.of(over := self.at(noise, least_price)) <= drift:
+            return over
+        low, high, under = least_price, 1e6 * self.float_time, []
         for _ in range(14):
             price = float(np.sqrt(low * high))
             if noise.of(chosen := self.at(noise, price)) <= drift:
-                high, best = price, chosen
+                high, under = price, chosen
             else:
-                low = price
-        return best
-
-
-def _conversion(shape: Shape) -> Op:
-    positions = int(np.prod(shape)) // shape[1]
-    return Op("elementwise", shape[1], shape[1], positions, positions, op_type="QuantizeLinear")
+                low, over = price, chosen
+        # A price takes or leaves a whole stretch of layers, so the two may be far apart. A part of it may still fit.
+        stretch = [kernel for kernel in over if kernel not in under]
+        parts = (part for cut in range(1, len(stretch)) for part in (stretch[:cut], stretch[cut:]))
+        fitting = (chosen for part in parts if noise.of(chosen := [*under, *part]) <= drift)
+        best = set(min([under, *fitting], key=lambda chosen: self.time(chosen) + least_price * noise.of(chosen)))
+        return [kernel for kernel in self.kernels if kernel in best]

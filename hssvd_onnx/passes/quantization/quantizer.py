@@ -1,5 +1,6 @@
 """Quantizing a model: predict what rounding costs, then fit each layer in turn to its rounded input and round it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,17 +14,23 @@ from hssvd_onnx.calibration.statistics import Statistics
 from hssvd_onnx.calibration.tensors import TensorStatistics, collect_tensors
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.linalg.quantization import STEPS, Grid, round_weight, row_scales
+from hssvd_onnx.linalg.quantization import STEPS, Grid, row_scales
+from hssvd_onnx.linalg.regression import refine_groups
+from hssvd_onnx.passes.quantization.cpu_writer import CpuWriter
 from hssvd_onnx.passes.quantization.kernels import Kernel
+from hssvd_onnx.passes.quantization.npu_writer import NpuWriter
 from hssvd_onnx.passes.quantization.precision import Noise
 from hssvd_onnx.passes.quantization.writer import KernelWriter
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.system.progress import Progress, silent, track
 
-_RANGE_MACS, _RANGE_SAMPLES = 6e10, (32, 256)
-"""Ranges are measured on as many samples as the first buys, within these bounds."""
+_RANGE_VALUES, _RANGE_SAMPLES = 5e7, (32, 256)
+"""Fixed ranges are measured on as many samples as give this many values, within these bounds."""
 _FIT_SAMPLES = 256
+_CLIPPING = 8, 0.4
+"""What clipping costs, relative to scattered noise. Clipped values lie together and all err the same way, so the first
+is usually right. Where steps are so coarse that rounding dominates, the second may be."""
 
 
 @dataclass(frozen=True)
@@ -37,25 +44,36 @@ class Ranges:
 
 def measure_ranges(
     model: ModelAnalysis, kernels: Sequence[Kernel], evaluator: DriftEvaluator, seed: int, progress: Progress
-) -> Ranges:
+) -> tuple[Ranges, Ranges]:
+    """Wide ranges, and tight ones."""
     sites = [kernel.site for kernel in kernels if kernel.site]
     static = [name for kernel in kernels for name in (*kernel.inputs, *kernel.outputs)]
-    axes: dict[str, int | None] = dict.fromkeys(static, 1)
+    axes: dict[str, int | None] = dict.fromkeys(static)
     axes |= {name: 1 if site.is_conv else -1 for site in sites for name in (site.input, site.output)}
-    count = int(np.clip(_RANGE_MACS / max(sum(op.macs for op in model.ops.values()), 1), *_RANGE_SAMPLES))
+    values = sum(math.prod(model.trace.shapes[name]) for name in axes)
+    count = int(np.clip(_RANGE_VALUES / values if static else 0, *_RANGE_SAMPLES))
     tensors, statistics = collect_tensors(
         model.graph, axes, sites, evaluator.data.fit[:count], evaluator, seed, progress
     )
-    best = {name: tensors[name].histogram.best_grid() for name in static}
-    noise = Noise(
-        {kernel: _noise(kernel, tensors) / evaluator.allowance for kernel in kernels},
-        {name: error / evaluator.allowance for name, (_, error) in best.items()},
-    )
-    return Ranges({name: grid for name, (grid, _) in best.items()}, noise, statistics)
+
+    def ranges(clipping: float) -> Ranges:
+        grids, errors = {}, {}
+        for name in static:  # the model's own inputs are never clipped
+            cost = clipping if name in model.graph.producers else np.inf
+            grids[name], errors[name] = tensors[name].histogram.best_grid(cost)
+        noise = Noise(
+            {kernel: _noise(kernel, tensors, errors) / evaluator.allowance for kernel in kernels},
+            {name: error / evaluator.allowance for name, error in errors.items()},
+        )
+        return Ranges(grids, noise, statistics)
+
+    return ranges(_CLIPPING[0]), ranges(_CLIPPING[1])
 
 
-def _noise(kernel: Kernel, tensors: Mapping[str, TensorStatistics]) -> float:
+def _noise(kernel: Kernel, tensors: Mapping[str, TensorStatistics], errors: Mapping[str, float]) -> float:
     """Rounding to a step `Δ` adds independent noise of variance `Δ² / 12`."""
+    if kernel.kind == "copying":  # its outputs are charged for a rounding that has been done already
+        return -sum(errors[name] for name in kernel.outputs if np.isfinite(errors[name]))
     if (site := kernel.site) is None:
         return 0
     source, power = tensors[site.input], tensors[site.output].power
@@ -72,7 +90,7 @@ def _noise(kernel: Kernel, tensors: Mapping[str, TensorStatistics]) -> float:
 def round_plainly(model: ModelAnalysis, kernels: Sequence[Kernel]) -> Graph:
     """Round each weight to the nearest step, with no data. Static kernels get made-up grids, fit only for timing."""
     grids = {name: Grid(0.02, 0) for kernel in kernels for name in (*kernel.inputs, *kernel.outputs)}
-    return _write(KernelWriter(model.graph.copy(), kernels, grids), kernels, None, silent)
+    return _write(_writer(model, kernels, grids), kernels, None, silent)
 
 
 def round_fitted(
@@ -94,40 +112,42 @@ def round_fitted(
         padding=data.padding,
         teacher=teacher,
     )
-    writer = KernelWriter(model.graph.copy(), kernels, ranges.grids)
+    writer = _writer(model, kernels, ranges.grids)
     refit = Refit(calibrated, RewriteState(writer.graph, {}), seed, hurried=True) if sites else None
     return _write(writer, kernels, refit, progress)
+
+
+def _writer(model: ModelAnalysis, kernels: Sequence[Kernel], grids: Mapping[str, Grid]) -> KernelWriter:
+    return (CpuWriter if model.capabilities.is_this_machine else NpuWriter)(model.graph.copy(), kernels, grids)
 
 
 def _write(writer: KernelWriter, kernels: Sequence[Kernel], refit: Refit | None, progress: Progress) -> Graph:
     for kernel in track([kernel for kernel in kernels if kernel.site], "quantizing", progress):
         if not isinstance(kernel.site, Layer):
-            writer.write_lstm(kernel)
+            writer.write_cell(kernel)
             continue
-        layer = writer.rewired(kernel.site)
+        layer = writer.rewired(kernel, kernel.site)
         if refit is None:
-            scales = writer.scales(layer, kernel.most)
-            writer.write_layer(layer, round_weight(layer.weight, scales, kernel.most), scales, layer.bias)
+            writer.write_layer(layer, *writer.round(kernel, layer), layer.bias)
         else:
-            writer.write_layer(layer, *(_dense if layer.groups == 1 else _grouped)(writer, layer, kernel.most, refit))
+            writer.write_layer(layer, *(_dense if layer.groups == 1 else _grouped)(writer, kernel, layer, refit))
     writer.finish()
     return writer.graph
 
 
-def _dense(writer: KernelWriter, layer: Layer, most: int, refit: Refit) -> tuple[Array, Array, Array]:
+def _dense(writer: KernelWriter, kernel: Kernel, layer: Layer, refit: Refit) -> tuple[Array, Array, Array]:
     (regression,) = refit.regressions([layer])
     weight, bias = regression.refine(layer.weight)
-    scales = writer.scales(replace(layer, weight=weight, bias=bias), most)
-    integers = round_weight(weight, scales, most, regression.covariance)
+    integers, scales = writer.round(kernel, replace(layer, weight=weight, bias=bias), regression.covariance)
     return integers, scales, bias + (weight - integers * scales[:, None]) @ regression.mean
 
 
-def _grouped(writer: KernelWriter, layer: Layer, most: int, refit: Refit) -> tuple[Array, Array, Array]:
-    """There may be a thousand groups with nine weights each, so only the bias is fitted."""
+def _grouped(writer: KernelWriter, kernel: Kernel, layer: Layer, refit: Refit) -> tuple[Array, Array, Array]:
     patches, targets, weights, _ = refit.rows([layer])
-    patch, target = (np.average(rows, 0, weights) for rows in (patches, targets))
-    means = patch.reshape(layer.geometry.taps, layer.groups, -1).swapaxes(0, 1).reshape(layer.groups, 1, -1)
-    scales = writer.scales(replace(layer, bias=np.abs(target) + np.abs(0 if layer.bias is None else layer.bias)), most)
-    integers = round_weight(layer.weight, scales, most)
-    responses = ((integers * scales[:, None]).reshape(layer.groups, -1, layer.columns) * means).sum(2)
-    return integers, scales, target - responses.ravel()
+    weight, means, wanted = refine_groups(layer.weight, patches, targets, weights, layer.geometry.taps, layer.groups)
+
+    def bias(matrix: Array) -> Array:
+        return np.asarray(wanted - (matrix * means).sum(1))
+
+    integers, scales = writer.round(kernel, replace(layer, weight=weight, bias=bias(weight)))
+    return integers, scales, bias(integers * scales[:, None])

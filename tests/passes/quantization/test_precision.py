@@ -1,0 +1,35 @@
+from itertools import compress, product
+
+import numpy as np
+import pytest
+from graphs import feeds, model
+
+from hssvd_onnx.analysis.model import analyze
+from hssvd_onnx.graph.io import load_graph
+from hssvd_onnx.passes.quantization.finder import find_kernels
+from hssvd_onnx.passes.quantization.precision import Noise, PrecisionChoice
+from hssvd_onnx.targets import Cpu, Rk3588
+
+TEXT = """(float[1, 32, 40, 40] x) => (float[1, 32, 40, 40] y) {
+    a = Conv<pads=[1,1,1,1]>(x, u) b = Relu(a) c = Conv(b, v) d = Add(b, c) e = Sin(d) f = Conv<pads=[1,1,1,1]>(e, w)
+    g = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(d) h = Concat<axis=1>(f, g) y = Conv(h, z) }"""
+
+
+@pytest.mark.parametrize("target", [Cpu(), Rk3588()])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_cut_is_the_best_of_all_choices(target, seed):
+    proto = model(TEXT, u=(32, 32, 3, 3), v=(32, 32, 1, 1), w=(32, 32, 3, 3), z=(32, 64, 1, 1))
+    analysis = analyze(load_graph(proto), feeds(1, x=(1, 32, 40, 40))[0], target)
+    kernels, rng = list(find_kernels(analysis, True)), np.random.default_rng(seed)
+    tensors = sorted({name for kernel in kernels for name in (*kernel.inputs, *kernel.outputs)})
+    noise = Noise({x: rng.random() ** 4 for x in kernels}, {name: rng.random() ** 4 for name in tensors})
+    choice = PrecisionChoice(analysis, kernels)
+    price = choice.float_time * 0.03 * (seed + 1)
+
+    def cost(chosen):
+        return choice.time(chosen) + price * noise.of(chosen)
+
+    least = min(cost(list(compress(kernels, mask))) for mask in product([0, 1], repeat=len(kernels)))
+    assert len(kernels) == 7
+    assert cost(choice.at(noise, price)) == pytest.approx(least, rel=1e-3)
+    assert noise.of(choice.within(noise, 0.5, 1e-3)) <= 0.5
