@@ -9,6 +9,8 @@ from hssvd_onnx import UsageError, inspect, optimize
 from hssvd_onnx.analysis.layers import find_layers
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.io import load_graph
+from hssvd_onnx.graph.resizing import hide_resize, resized
+from hssvd_onnx.graph.runtime import Session, describe
 
 
 def test_metadata_and_dynamic_axes_survive_a_lossy_rewrite():
@@ -97,3 +99,20 @@ def test_layers_have_names_of_their_own_when_nodes_and_tensors_share_theirs():
     text = "(float[2, 4] x) => (float[2, 4] y) { b = Relu(x) [b] c = MatMul(b, u) [c] y = MatMul(c, w) }"
     layers, _ = find_layers(Graph(model(text, u=(4, 4), w=(4, 4))))
     assert [layer.name for layer in layers] == ["b/c", "c"]
+
+
+def test_a_resized_reshape_keeps_the_form_that_onnxruntime_folds():
+    text = """(float[N, T, 8] x) => (float[N, T, 2, ?] y) {
+        s = Shape(x) n = Gather(s, zero) t = Gather(s, one) nn = Unsqueeze(n, first) tt = Unsqueeze(t, first)
+        shape = Concat<axis=0>(nn, tt, two, four) y = Reshape(x, shape) }"""
+    graph = Graph(model(text, zero=0, one=1, first=[0], two=[2], four=[4]))
+    before = [node.op for node in graph.nodes]
+    hide_resize(graph, "x", (1, 5, 8), (2,))
+    graph.add(resized(graph, graph.producers["y"], (1, 5, 2, 4), (4,), {3: 3}))
+    assert [node.op for node in graph.nodes] == before
+    assert Session(graph, given={"x": describe("x", [x := np.ones((3, 7, 6), np.float32)])})({"x": x})["y"].shape == (
+        3,
+        7,
+        2,
+        3,
+    )
