@@ -30,6 +30,8 @@ _FIRST_ALLOWANCE, _AIM, _ATTEMPTS = 2.0, 0.85, 4
 """The first choice may be predicted at this many limits, as fitting removes drift. Later ones aim at the second."""
 _ENOUGH, _CLOSE = 0.6, 0.98
 """The search ends at a choice that uses the first share of its room, or has the second share of the best speed."""
+_HARMLESS = 0.2
+"""Plain rounding that uses less of the limit isn't fitted yet, since the smaller model that follows will be."""
 _OPSET, _PER_CHANNEL_OPSET = 11, 13
 _EQUALIZING_SAMPLES = 32
 _MOST_UNCHECKED = 0.2
@@ -103,6 +105,12 @@ def _within_limit(context: Context, model: WorkingModel, kernels: Sequence[Kerne
     ranges = measure_ranges(model.analysis, kernels, evaluator, options.seed, options.progress)
     choice, allowed, is_tight = PrecisionChoice(model.analysis, kernels), _FIRST_ALLOWANCE * room, False
     price = choice.time(kernels) * (_PRICE if context.method.lossy_passes() else _LEAST_PRICE)
+    chosen = choice.at(ranges[0].noise, price)
+    if context.method.lossy_passes() and any(x.site for x in chosen) and ranges[0].noise.of(chosen) <= _HARMLESS * room:
+        graph = round_plainly(model.analysis, chosen, ranges[0])
+        if (ratio := _limit_ratio(context, graph)) <= _HARMLESS * room:
+            _log.info("with %d kernels in int8, plain rounding uses %.3g of the limit", len(chosen), ratio)
+            return Quantized(graph, chosen, ratio)
     best, tried, failures = None, list[Sequence[Kernel]](), 0
     for attempt in range(_ATTEMPTS):
         chosen = choice.within(ranges[is_tight].noise, allowed, price)

@@ -14,7 +14,8 @@ from hssvd_onnx.linalg.spectra import solve
 _WIDEST_SOLVE = 1600
 _JUDGED_OUTPUTS = 64
 _RIDGES = 8, 1, 0.15, 0.02, 0.002
-_GROUP_RIDGE = 0.02
+_GROUP_RIDGE, _GROUP_ROWS = 0.02, 100
+"""A group is fitted on about this many rows for each of its columns."""
 _ONE = np.ones((1, 1), np.float32)
 
 
@@ -111,16 +112,19 @@ def refine_groups(
     It returns the weight, and for each output its mean patch and its mean target.
     """
     weights = (weights / weights.sum()).astype(np.float32)
-    mean, wanted, roots = weights @ patches, weights @ targets, np.sqrt(weights)[:, None]
+    mean, wanted = weights @ patches, weights @ targets
+    some = slice(None, None, max(len(patches) // (_GROUP_ROWS * weight.shape[1]), 1))
+    patches, targets, roots = patches[some], targets[some], np.sqrt(weights[some])[:, None]
 
     def grouped(rows: Array) -> Array:
         """`[groups, columns, rows]`."""
-        return rows.reshape(len(rows), taps, groups, -1).transpose(2, 1, 3, 0).reshape(groups, -1, len(rows))
+        by_column = np.ascontiguousarray(rows.T).reshape(taps, groups, -1, len(rows))
+        return np.ascontiguousarray(by_column.swapaxes(0, 1)).reshape(groups, -1, len(rows))
 
     x, start = grouped((patches - mean) * roots), weight.reshape(groups, -1, weight.shape[1])
     residual = ((targets - wanted) * roots).T.reshape(groups, -1, len(targets)) - start @ x
     gram = (x @ x.swapaxes(1, 2)).astype(np.float64)
-    ridge = np.einsum("gkk->g", gram) / weight.shape[1] * max(_GROUP_RIDGE, 10 * weight.shape[1] / len(patches))
+    ridge = np.einsum("gkk->g", gram) / weight.shape[1] * max(_GROUP_RIDGE, 2 * weight.shape[1] / len(patches))
     step = np.linalg.solve(gram + (ridge[:, None, None] + 1e-20) * np.eye(weight.shape[1]), x @ residual.swapaxes(1, 2))
     means = np.repeat(grouped(mean[None])[:, :, 0], len(weight) // groups, 0)
     return (start + step.swapaxes(1, 2)).reshape(weight.shape).astype(np.float32), means, wanted

@@ -14,6 +14,9 @@ from hssvd_onnx.targets.base import Op, Precision
 
 _INT8, _FLOAT = 0, 1
 """The two ends of the cut."""
+_TRANSPOSES = 10
+"""Where an int8 sum reads a float layer's result, onnxruntime transposes around it and around the sums that follow.
+That costs about this many conversions."""
 _UNITS, _NEVER = 1e5, 10**8
 """Capacities are integers: the float model's whole time is the first, and the second is never cut."""
 
@@ -54,8 +57,17 @@ class PrecisionChoice:
             for name in self._beside
             if any(x and x.op != "Shape" and x not in inside for x in (graph.producers.get(name), *graph.readers(name)))
         }
-        if model.capabilities.is_this_machine:  # an NPU takes and gives int8 as it is
+        self._joins: list[tuple[Kernel, Kernel, float]] = []
+        """A kernel with several inputs, the writer of one, and the cost of having only the first in int8."""
+        if model.capabilities.is_this_machine:  # an NPU takes and gives int8 as it is, and has one layout
             self._needed_in_float.update(graph.outputs, (value.name for value in graph.inputs))
+            writers = {name: kernel for kernel in kernels for name in kernel.outputs}
+            self._joins = [
+                (kernel, writers[name], _TRANSPOSES * self._conversion[name])
+                for kernel in kernels
+                for name in kernel.inputs
+                if len(kernel.inputs) > 1 and name in writers
+            ]
 
     def time(self, chosen: Sequence[Kernel]) -> float:
         """Estimated microseconds for the whole model, with these kernels in int8."""
@@ -66,7 +78,8 @@ class PrecisionChoice:
             if not in_int8.isdisjoint(self._beside[name])
             and (name in self._needed_in_float or not in_int8.issuperset(self._beside[name]))
         )
-        return self.float_time - sum(self._saved[kernel] for kernel in chosen) + sum(converted)
+        transposed = (cost for join, writer, cost in self._joins if join in in_int8 and writer not in in_int8)
+        return self.float_time - sum(self._saved[kernel] for kernel in chosen) + sum(converted) + sum(transposed)
 
     def at(self, noise: Noise, price: float) -> list[Kernel]:
         """The kernels to run in int8, if a whole drift limit is worth `price` microseconds."""
@@ -87,6 +100,7 @@ class PrecisionChoice:
             if name not in self._needed_in_float:  # where all are in int8, this edge refunds the conversion
                 edges += [(any_float, place[kernel], np.inf) for kernel in beside]
                 edges.append((_INT8, any_float, self._conversion[name]))
+        edges += [(place[join], place[writer], extra) for join, writer, extra in self._joins]
         if not edges:
             return []
         starts, ends, costs = np.array(edges).T

@@ -28,7 +28,7 @@ from hssvd_onnx.system.progress import Progress, silent, track
 _RANGE_VALUES, _RANGE_SAMPLES = 5e7, (32, 256)
 """Fixed ranges are measured on as many samples as give this many values, within these bounds."""
 _FIT_SAMPLES = 256
-_CLIPPING = 8, 0.4
+_CLIPPING = 30, 0.4
 """What clipping costs, relative to scattered noise. Clipped values lie together and all err the same way, so the first
 is usually right. Where steps are so coarse that rounding dominates, the second may be."""
 
@@ -87,9 +87,13 @@ def _noise(kernel: Kernel, tensors: Mapping[str, TensorStatistics], errors: Mapp
     return float(power @ (from_weights + input_noise * np.square(site.weight).sum(1)))
 
 
-def round_plainly(model: ModelAnalysis, kernels: Sequence[Kernel]) -> Graph:
-    """Round each weight to the nearest step, with no data. Static kernels get made-up grids, fit only for timing."""
-    grids = {name: Grid(0.02, 0) for kernel in kernels for name in (*kernel.inputs, *kernel.outputs)}
+def round_plainly(model: ModelAnalysis, kernels: Sequence[Kernel], ranges: Ranges | None = None) -> Graph:
+    """Round each weight to the nearest step. Without `ranges`, static kernels get made-up ones, fit only for timing."""
+    grids = (
+        ranges.grids
+        if ranges
+        else {name: Grid(0.02, 0) for kernel in kernels for name in (*kernel.inputs, *kernel.outputs)}
+    )
     return _write(_writer(model, kernels, grids), kernels, None, silent)
 
 
