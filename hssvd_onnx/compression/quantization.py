@@ -7,10 +7,9 @@ from dataclasses import replace
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.quantized import quantized_nodes
 from hssvd_onnx.compression.context import Context
+from hssvd_onnx.compression.precision_search import PrecisionSearch
 from hssvd_onnx.compression.working import Quantized, WorkingModel, apply_exact
-from hssvd_onnx.drift.results import excess
 from hssvd_onnx.drift.rounding import relative_change
-from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.passes import ExactPass, Skip
 from hssvd_onnx.passes.float16 import reading_raw_inputs
@@ -19,19 +18,10 @@ from hssvd_onnx.passes.quantization.finder import chosen_kernels, find_kernels
 from hssvd_onnx.passes.quantization.kernels import Kernel
 from hssvd_onnx.passes.quantization.opset import RaiseOpset
 from hssvd_onnx.passes.quantization.precision import Noise, PrecisionChoice
-from hssvd_onnx.passes.quantization.quantizer import Ranges, measure_ranges, round_fitted, round_plainly
+from hssvd_onnx.passes.quantization.quantizer import round_plainly
 from hssvd_onnx.targets.timing import LEAST_SPEEDUP, own_share
 
 _log = logging.getLogger(__name__)
-_PRICE, _LEAST_PRICE = 0.04, 0.01
-"""The share of the time that int8 must save for each drift limit that it uses. The first is about what the last of the
-limit would buy in pruning and factors on a lean model, and the second applies where neither will follow."""
-_FIRST_ALLOWANCE, _AIM, _ATTEMPTS = 2.0, 0.85, 4
-"""The first choice may be predicted at this many limits, as fitting removes drift. Later ones aim at the second."""
-_ENOUGH, _CLOSE = 0.6, 0.98
-"""The search ends at a choice that uses the first share of its room, or has the second share of the best speed."""
-_HARMLESS = 0.2
-"""Plain rounding that uses less of the limit isn't fitted yet, since the smaller model that follows will be."""
 _OPSET, _PER_CHANNEL_OPSET = 11, 13
 _EQUALIZING_SAMPLES = 32
 _MOST_UNCHECKED = 0.2
@@ -62,11 +52,10 @@ def choose_precisions(context: Context, model: WorkingModel, room: float = 1) ->
     quantized, why = None, _SLOWER
     if kernels and prepared.analysis.graph.opset < opset:
         why = f"the model can't be converted to opset {opset}, which int8 needs"
+    elif kernels and data:
+        quantized, why = PrecisionSearch(context, prepared, kernels).within(room), _DRIFTS
     elif kernels:
-        why = _DRIFTS
-        quantized = (
-            _within_limit(context, prepared, kernels, room) if data else _without_data(context, prepared, kernels)
-        )
+        quantized, why = _without_data(context, prepared, kernels), "int8 moved the outputs too far on made-up inputs"
     feed = model.analysis.trace.feed
     if quantized and is_timed and own_share(model.analysis.graph, quantized.graph, feed) * LEAST_SPEEDUP > 1:
         quantized, why = None, "int8 within the drift limit is no faster on this machine"
@@ -98,59 +87,6 @@ def _fast_kernels(context: Context, model: ModelAnalysis) -> tuple[list[Kernel],
     return fast, reasons | {x.name: _SLOWER for x in kernels if x.site and x not in fast}
 
 
-def _within_limit(context: Context, model: WorkingModel, kernels: Sequence[Kernel], room: float) -> Quantized | None:
-    """Each build shows how far off the predicted drift is, and the next leaves more or less in float."""
-    evaluator, options = context.reference.evaluator, context.options
-    assert evaluator
-    ranges = measure_ranges(model.analysis, kernels, evaluator, options.seed, options.progress)
-    choice, allowed, is_tight = PrecisionChoice(model.analysis, kernels), _FIRST_ALLOWANCE * room, False
-    price = choice.time(kernels) * (_PRICE if context.method.lossy_passes() else _LEAST_PRICE)
-    chosen = choice.at(ranges[0].noise, price)
-    if context.method.lossy_passes() and any(x.site for x in chosen) and ranges[0].noise.of(chosen) <= _HARMLESS * room:
-        graph = round_plainly(model.analysis, chosen, ranges[0])
-        if (ratio := _limit_ratio(context, graph)) <= _HARMLESS * room:
-            _log.info("with %d kernels in int8, plain rounding uses %.3g of the limit", len(chosen), ratio)
-            return Quantized(graph, chosen, ratio)
-    best, tried, failures = None, list[Sequence[Kernel]](), 0
-    for attempt in range(_ATTEMPTS):
-        chosen = choice.within(ranges[is_tight].noise, allowed, price)
-        if (
-            chosen in tried
-            or not any(x.site for x in chosen)
-            or (best and choice.time(chosen) >= choice.time(best.kernels))
-        ):
-            break
-        tried.append(chosen)
-        built = _fitted(context, model, chosen, ranges, is_tight)
-        is_all = choice.time(chosen) * _CLOSE <= choice.time(choice.at(ranges[True].noise, price))
-        if not attempt and ranges[0].grids and not (is_all and built.limit_ratio <= room):
-            built = min(built, _fitted(context, model, chosen, ranges, True), key=lambda x: x.limit_ratio)
-            is_tight = built.is_tight
-        if built.limit_ratio <= room:
-            best = built
-            if is_all or built.limit_ratio > _ENOUGH * room:
-                break
-        shortfall = _AIM * room / max(built.limit_ratio, 1e-3) / (1 if best else 2**failures)
-        allowed, failures = ranges[is_tight].noise.of(chosen) * shortfall, failures + (built is not best)
-    return best
-
-
-def _fitted(
-    context: Context, model: WorkingModel, kernels: Sequence[Kernel], ranges: Sequence[Ranges], is_tight: bool
-) -> Quantized:
-    evaluator, options, own = context.reference.evaluator, context.options, ranges[is_tight]
-    assert evaluator
-    graph = round_fitted(model.analysis, model.teacher, kernels, own, evaluator, options.seed, options.progress)
-    ratio, predicted = _limit_ratio(context, graph), own.noise.of(kernels)
-    _log.info(
-        "with %d kernels in int8, rounding is predicted at %.3g of the limit, and the model uses %.3g",
-        len(kernels),
-        predicted,
-        ratio,
-    )
-    return Quantized(graph, kernels, ratio, is_tight)
-
-
 def _without_data(context: Context, model: WorkingModel, chosen: Sequence[Kernel]) -> Quantized | None:
     """Made-up inputs show only gross damage."""
     graph, reference = round_plainly(model.analysis, chosen), context.reference
@@ -161,15 +97,8 @@ def _without_data(context: Context, model: WorkingModel, chosen: Sequence[Kernel
 
 def quantize(context: Context, model: WorkingModel, before: Quantized) -> WorkingModel:
     """Quantize a model that has been rewritten since its precisions were chosen, as `before`."""
-    analysis, evaluator, options = model.analysis, context.reference.evaluator, context.options
-    kernels = chosen_kernels(analysis, evaluator is not None)
-    if not (evaluator and kernels):
-        return replace(model, quantized=Quantized(round_plainly(analysis, kernels), kernels, 0))
-    ranges = measure_ranges(analysis, kernels, evaluator, options.seed, options.progress)
-    return replace(model, quantized=_fitted(context, model, kernels, ranges, before.is_tight))
-
-
-def _limit_ratio(context: Context, graph: Graph) -> float:
-    """A budget lifts the limit for the compression that it asks for, but not for int8."""
-    verdict = context.gate(graph)
-    return verdict.limit_ratio if context.options.max_drop else excess(verdict.drifts)
+    has_data = context.reference.data is not None
+    kernels = chosen_kernels(model.analysis, has_data)
+    if has_data and kernels:
+        return replace(model, quantized=PrecisionSearch(context, model, kernels).build(kernels, before.is_tight))
+    return replace(model, quantized=Quantized(round_plainly(model.analysis, kernels), kernels, 0))
