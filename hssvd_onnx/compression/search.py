@@ -139,11 +139,13 @@ class Search:
         plan = allocator.saving(np.inf)
         return Outcome(self.build(plan), plan, allocator, "", self.calibrated.target) if plan.saved > 0 else None
 
-    def to_limit(self, goal: float, check: Callable[[Graph], float], noisy: bool) -> Outcome | None:
+    def to_limit(
+        self, goal: float, check: Callable[[Graph], float], noisy: bool, any_that_fits: bool
+    ) -> Outcome | None:
         """The cheapest model for which `check`, the share of a limit that it uses, is at most 1.
 
         `goal` is a first guess at its predicted drift, and each build shows how far off that is. A `noisy` check, which
-        isn't proportional to the drift, is followed in smaller steps.
+        isn't proportional to the drift, is followed in smaller steps. `any_that_fits` stops at the first pass.
         """
         budget = self._method.saves
         objective = budgets.objectives(budget, self.calibrated, self.calibrated.target, self._method.seeks_speed)[0]
@@ -163,7 +165,7 @@ class Search:
             _log.info("a build with a predicted drift of %.3g uses %.3g of the limit", plan.drift, limit_ratio)
             if limit_ratio <= 1:
                 best = Outcome(graph, plan, allocator, budget, self.calibrated.target)
-            if best and (_CLOSE_ENOUGH <= limit_ratio <= 1 or attempt >= (5 if noisy else 3)):
+            if best and (any_that_fits or _CLOSE_ENOUGH <= limit_ratio <= 1 or attempt >= (5 if noisy else 3)):
                 break
             trials.append((plan.drift or goal, max(limit_ratio, 1e-9)))
             goal = _next_goal(trials, stride)

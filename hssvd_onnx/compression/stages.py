@@ -27,6 +27,8 @@ from hssvd_onnx.training import entry
 
 _log = logging.getLogger(__name__)
 _LEAST_ROOM = 0.1
+_BESIDE_BOTTLENECKS = 0.8
+"""The tensors between factors will be rounded too, which leaves about this share of the room to the factors."""
 _ROUNDING_ADDS = 1.05
 """A model that is over its limit anyway may drift this much further for float16 weights."""
 
@@ -78,7 +80,10 @@ def needs_compression(context: Context, model: WorkingModel, share: float | None
 
 def _room(model: WorkingModel) -> float:
     """The share of the limits that int8 leaves."""
-    return 1 - model.quantized.limit_ratio if model.quantized else 1
+    if not model.quantized:
+        return 1
+    is_static = any(kernel.kind == "static" for kernel in model.quantized.kernels)
+    return (1 - model.quantized.limit_ratio) * (_BESIDE_BOTTLENECKS if is_static else 1)
 
 
 def prepare_search(context: Context, model: WorkingModel) -> PreparedSearch:
@@ -113,8 +118,9 @@ def _within_limits(context: Context, prepared: PreparedSearch, room: float) -> W
     """The search builds in floating point. If rounding then adds more than it did before, there is another."""
     evaluator, noisy = context.reference.evaluator, bool(context.options.max_drop)
     assert evaluator
-    for _ in range(3):
-        outcome = prepared.search.to_limit(room * evaluator.allowance, partial(_share_of, context.gate, room), noisy)
+    for attempt in range(3):
+        check = partial(_share_of, context.gate, room)
+        outcome = prepared.search.to_limit(room * evaluator.allowance, check, noisy, any_that_fits=attempt > 0)
         if outcome is None:
             break
         lossy = _built(context, prepared, outcome)
