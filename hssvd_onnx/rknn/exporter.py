@@ -104,14 +104,22 @@ class Exporter:
         return build
 
     def quantize_and_build(self, context: Context, model: WorkingModel) -> tuple[WorkingModel, Build | None]:
-        """Choose precisions, and again more carefully if the simulator drifts further than onnxruntime foretold."""
+        """Choose precisions, and again more carefully if the simulator drifts further than onnxruntime foretold.
+
+        If no layer is worth quantizing there is no build, unless the user has asked for int8.
+        """
         if not context.quantizes:
             return model, self.build(model.graph, context.dtype)
         room = _ROOM
         for _ in range(2):
             chosen = choose_precisions(context, model, room)
             if not (chosen.quantized and chosen.mixed_precision):
-                return chosen, None
+                if not self._options.dtype:
+                    return chosen, None
+                self._notes.append(
+                    f"the toolkit quantized every layer, since we would keep all in float16: {why_float(chosen)}"
+                )
+                return model, self.build(model.graph, "i8")
             build = self.build(chosen.mixed_precision, "i8")
             foretold, used = chosen.quantized.limit_ratio, excess(build.enforced)
             _log.info("int8 uses %.3g of the limit on onnxruntime, and %.3g on the simulator", foretold, used)
