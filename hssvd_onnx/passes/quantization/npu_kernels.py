@@ -10,7 +10,7 @@ from hssvd_onnx.graph.operators import VIEWS
 from hssvd_onnx.passes.quantization.kernels import Kernel, weightless_kernel
 
 _COMPUTING = {
-    *("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Resize", "Pad", "BatchNormalization"),
+    *("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Resize", "Pad", "BatchNormalization", "ReduceSum"),
     *("Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh"),
 }
 _COPYING = VIEWS | {"MaxPool", "Resize", "Split", "Slice", "Transpose", "DepthToSpace", "SpaceToDepth"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -57,17 +58,20 @@ class PrecisionChoice:
             for name in self._beside
             if any(x and x.op != "Shape" and x not in inside for x in (graph.producers.get(name), *graph.readers(name)))
         }
-        self._joins: list[tuple[Kernel, Kernel, float]] = []
-        """A kernel with several inputs, the writer of one, and the cost of having only the first in int8."""
+        writers = {name: kernel for kernel in kernels for name in kernel.outputs}
+        self._ties: list[tuple[Kernel, Kernel | None, float]]
+        """Two kernels, and the cost of having only the first in int8. `None` is a node that is always in float."""
         if model.capabilities.is_this_machine:  # an NPU takes and gives int8 as it is, and has one layout
             self._needed_in_float.update(graph.outputs, (value.name for value in graph.inputs))
-            writers = {name: kernel for kernel in kernels for name in kernel.outputs}
-            self._joins = [
+            self._ties = [
                 (kernel, writers[name], _TRANSPOSES * self._conversion[name])
                 for kernel in kernels
                 for name in kernel.inputs
                 if len(kernel.inputs) > 1 and name in writers
             ]
+        else:  # board code reads all outputs in the type of the first
+            last = [writers.get(name) for name in graph.outputs if model.trace.dtypes.get(name) == np.float32]
+            self._ties = [(one, other, np.inf) for one, other in permutations(last, 2) if one]
 
     def time(self, chosen: Sequence[Kernel]) -> float:
         """Estimated microseconds for the whole model, with these kernels in int8."""
@@ -78,8 +82,8 @@ class PrecisionChoice:
             if not in_int8.isdisjoint(self._beside[name])
             and (name in self._needed_in_float or not in_int8.issuperset(self._beside[name]))
         )
-        transposed = (cost for join, writer, cost in self._joins if join in in_int8 and writer not in in_int8)
-        return self.float_time - sum(self._saved[kernel] for kernel in chosen) + sum(converted) + sum(transposed)
+        untied = (cost for one, other, cost in self._ties if one in in_int8 and other not in in_int8)
+        return self.float_time - sum(self._saved[kernel] for kernel in chosen) + sum(converted) + sum(untied)
 
     def at(self, noise: Noise, price: float) -> list[Kernel]:
         """The kernels to run in int8, if a whole drift limit is worth `price` microseconds."""
@@ -100,7 +104,7 @@ class PrecisionChoice:
             if name not in self._needed_in_float:  # where all are in int8, this edge refunds the conversion
                 edges += [(any_float, place[kernel], np.inf) for kernel in beside]
                 edges.append((_INT8, any_float, self._conversion[name]))
-        edges += [(place[join], place[writer], extra) for join, writer, extra in self._joins]
+        edges += [(place[one], place[other] if other else _FLOAT, extra) for one, other, extra in self._ties]
         if not edges:
             return []
         starts, ends, costs = np.array(edges).T

@@ -33,3 +33,19 @@ def test_the_cut_is_the_best_of_all_choices(target, seed):
     assert len(kernels) == 7
     assert cost(choice.at(noise, price)) == pytest.approx(least, rel=1e-3)
     assert noise.of(choice.within(noise, 0.5, 1e-3)) <= 0.5
+
+
+@pytest.mark.parametrize("last", ["Relu", "Sin"])
+def test_the_outputs_of_an_npu_build_have_one_type(last):
+    text = f"""(float[1, 64, 80, 80] x) => (float[1, 64, 80, 80] y, float[1, 64, 80, 80] z) {{
+        [shared] a = Conv<pads=[1,1,1,1]>(x, w) [left] y = Conv<pads=[1,1,1,1]>(a, u)
+        [right] b = Conv<pads=[1,1,1,1]>(a, v) z = {last}(b) }}"""
+    proto = model(text, **dict.fromkeys("wuv", (64, 64, 3, 3)))
+    analysis = analyze(load_graph(proto), feeds(1, x=(1, 64, 80, 80))[0], Rk3588())
+    choice = PrecisionChoice(analysis, list(find_kernels(analysis, True)))
+
+    def outputs_in_int8(noise):
+        return {name for kernel in choice.within(noise, 1, 1e-3) for name in kernel.outputs} & {"y", "z"}
+
+    assert outputs_in_int8(Noise()) == ({"y", "z"} if last == "Relu" else set())
+    assert outputs_in_int8(Noise(tensors={"y": 2})) == set()
