@@ -19,8 +19,9 @@ _FIRST_ALLOWANCE, _AIM, _ATTEMPTS = 2.0, 0.85, 4
 """The first choice may be predicted at this many limits, as fitting removes drift. Later ones aim at the second."""
 _ENOUGH, _CLOSE = 0.6, 0.98
 """The search ends at a choice that uses the first share of its room, or has the second share of the best speed."""
-_HARMLESS = 0.2
-"""Plain rounding that uses less of the limit isn't fitted yet, since the smaller model that follows will be."""
+_HARMLESS, _HARMLESS_WITH_BUDGET = 0.2, 0.5
+"""Plain rounding that uses less of the limit isn't fitted yet, since the smaller model that follows will be. A budget
+has no use for the rest of the limit."""
 
 
 class PrecisionSearch:
@@ -36,7 +37,7 @@ class PrecisionSearch:
 
     def within(self, room: float) -> Quantized | None:
         """The fastest model that uses at most this share of the limits, unless that would have no layer in int8."""
-        if harmless := self._rounded_plainly(_HARMLESS * room):
+        if harmless := self._rounded_plainly(room * (_HARMLESS if self._context.searches else _HARMLESS_WITH_BUDGET)):
             return harmless
         time, noise, is_tight = self._choice.time, self._wide.noise, False
         best_time = time(self._choice.at(self._tight.noise, self._price))
