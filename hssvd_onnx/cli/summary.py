@@ -78,11 +78,10 @@ def verified(result: Verification) -> None:
 
 
 def exported(report: ExportReport, path: Path) -> None:
-    estimate = f", an estimated {si(report.estimated_us / 1e6, 's')} on one NPU core" if report.estimated_us else ""
-    _line(
-        f"{report.target}, {report.dtype}: {si(report.bytes, 'B')}, "
-        f"{si(report.compiler_cycles)} compiler cycles{estimate}"
-    )
+    if report.estimated_us and report.estimated_us_on_three_cores:
+        one, three = (si(x / 1e6, "s") for x in (report.estimated_us, report.estimated_us_on_three_cores))
+        _line(f"An estimated {one} on one NPU core, and {three} on three")
+    _line(f"{report.target}, {report.dtype}: {si(report.bytes, 'B')}, {si(report.compiler_cycles)} compiler cycles")
     _drifts(report.outputs, report.held_out, "simulated ")
     dtypes = Counter(layer.dtype.lower() for layer in report.layers if layer.npu_cycles)
     _line("NPU layers: " + (", ".join(f"{count} in {dtype}" for dtype, count in dtypes.most_common()) or "none"))

@@ -177,6 +177,9 @@ class Exporter:
             notes.append(over_limit(build.drifts))
         npu, ops = Rk3588(build.dtype), build.analysis.ops.values()
         modelled = self._options.target == npu.name
+        one_core, three_cores = (
+            round(budgets.spent("latency", build.analysis, Rk3588(build.dtype, cores)), 1) for cores in (1, 3)
+        )
         on_cpu = [x for x in layers if x.device == "CPU" and x.op not in ("InputOperator", "OutputOperator")]
         return ExportReport(
             target=self._options.target,
@@ -187,7 +190,8 @@ class Exporter:
             npu_cycles=sum(layer.npu_cycles for layer in layers),
             predicted_cycles=int(sum(npu.cycles(op) * op.repeats for op in ops)) if modelled else None,
             predicted_npu_cycles=int(sum(npu.npu_cycles(op) * op.repeats for op in ops)) if modelled else None,
-            estimated_us=round(budgets.spent("latency", build.analysis, npu), 1) if modelled else None,
+            estimated_us=one_core if modelled else None,
+            estimated_us_on_three_cores=three_cores if modelled else None,
             drift=max((drift.drift for drift in build.drifts), default=0.0),
             outputs=build.drifts,
             held_out=len(self._builder.checks) if is_real else 0,

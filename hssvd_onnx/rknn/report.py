@@ -17,6 +17,7 @@ class ExportReport:
     predicted_cycles: int | None
     predicted_npu_cycles: int | None
     estimated_us: float | None
+    estimated_us_on_three_cores: float | None
     drift: float
     outputs: list[OutputDrift]
     held_out: int

@@ -34,3 +34,17 @@ def test_the_rewrites_for_npus_follow_a_capability_and_not_a_name(pads_channels)
     text = "(float[1, 3, 64, 64] x) => (float[1, 64, 32, 32] y) { y = Conv<strides=[2,2], pads=[3,3,3,3]>(x, w) }"
     report = optimize(model(text, w=(64, 3, 7, 7)), target=Mine()).report
     assert ("rearrange_thin_convolutions" in report.exact) == pads_channels
+
+
+@pytest.mark.parametrize(
+    ("dtype", "inputs", "outputs", "taps", "groups", "cycles"),
+    [("i8", 1, 64, 5, 1, 25), ("fp", 1, 64, 5, 1, 25), ("fp", 2, 32, 5, 1, 50), ("fp", 96, 96, 3, 96, 18)],
+)
+def test_cycles_for_each_position_are_those_that_the_compiler_prints(dtype, inputs, outputs, taps, groups, cycles):
+    assert Rk3588(dtype).npu_cycles(Op("conv", inputs, outputs, 1024, 1024, (taps, taps), groups)) == 1024 * cycles
+
+
+def test_three_cores_speed_up_only_the_layers_without_lookups():
+    one, three, rectified = Rk3588(), Rk3588(cores=3), replace(CONV, activation="relu")
+    assert three.time(CONV) == one.time(CONV)
+    assert one.time(rectified) / 3 < three.time(rectified) < one.time(rectified)
