@@ -70,7 +70,7 @@ def test_training_that_diverges_stops_early_and_loses_nothing(monkeypatch):
 
 def test_skipped_layers_keep_their_weights():
     given = small()
-    after = stored(hssvd_onnx.finetune(given, mlp(), X, time="1s", skip=["first"]).model)
+    after = stored(hssvd_onnx.finetune(given, mlp(), X, time="1s", skip=["first", "first/*"]).model)
     changed = {name for name, value in stored(given).items() if (value != after[name]).any()}
     assert changed
     assert all(name.startswith("second") for name in changed)
