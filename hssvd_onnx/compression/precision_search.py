@@ -19,6 +19,8 @@ _FIRST_ALLOWANCE, _AIM, _ATTEMPTS = 2.0, 0.85, 4
 """The first choice may be predicted at this many limits, as fitting removes drift. Later ones aim at the second."""
 _ENOUGH, _CLOSE = 0.6, 0.98
 """The search ends at a choice that uses the first share of its room, or has the second share of the best speed."""
+_NEARLY, _SLOWER = 1.25, 1.1
+"""A compressed model within the first many limits may take the second many times as long, to get within one."""
 _HARMLESS, _HARMLESS_WITH_BUDGET = 0.2, 0.5
 """Plain rounding that uses less of the limit isn't fitted yet, since the smaller model that follows will be. A budget
 has no use for the rest of the limit."""
@@ -59,6 +61,15 @@ class PrecisionSearch:
             caution = 1 if best else 2**attempt
             allowed = noise.of(chosen) * _AIM * room / max(built.limit_ratio, 1e-3) / caution
         return best
+
+    def mended(self, over: Quantized) -> Quantized:
+        """Move the noisiest kernels of a model that is over the limit to floating point, if that costs little time."""
+        noise, time = (self._tight if over.is_tight else self._wide).noise, self._choice.time
+        chosen = self._choice.within(noise, noise.of(over.kernels) / 2, self._price)
+        if over.limit_ratio > _NEARLY or not _has_layers(chosen) or time(chosen) > _SLOWER * time(over.kernels):
+            return over
+        built = self.build(chosen, over.is_tight)
+        return built if built.limit_ratio <= 1 else over
 
     def build(self, kernels: Sequence[Kernel], is_tight: bool) -> Quantized:
         """Fit and round these kernels, and measure the model that results."""

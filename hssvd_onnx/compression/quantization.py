@@ -1,7 +1,7 @@
 """The stages that bring a model to int8. Precisions are chosen first, so that ranks are priced as they will run."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hssvd_onnx.analysis.model import ModelAnalysis
@@ -64,8 +64,7 @@ def choose_precisions(context: Context, model: WorkingModel, room: float = 1) ->
     if quantized is None:
         model = replace(model, float_reasons=reasons)
         return model.noting(f"the model stays in floating point, because {why_float(model)}")
-    names = (name for kernel in quantized.kernels for name in (kernel.name, *(node.name for node in kernel.nodes)))
-    return replace(prepared, analysis=prepared.analysis.with_int8(names), quantized=quantized, float_reasons=reasons)
+    return _in_int8(prepared, quantized, reasons)
 
 
 def why_float(model: WorkingModel) -> str:
@@ -99,6 +98,16 @@ def quantize(context: Context, model: WorkingModel, before: Quantized) -> Workin
     """Quantize a model that has been rewritten since its precisions were chosen, as `before`."""
     has_data = context.reference.data is not None
     kernels = chosen_kernels(model.analysis, has_data)
-    if has_data and kernels:
-        return replace(model, quantized=PrecisionSearch(context, model, kernels).build(kernels, before.is_tight))
-    return replace(model, quantized=Quantized(round_plainly(model.analysis, kernels), kernels, 0))
+    if not (has_data and kernels):
+        return replace(model, quantized=Quantized(round_plainly(model.analysis, kernels), kernels, 0))
+    search = PrecisionSearch(context, model, kernels)
+    quantized = search.build(kernels, before.is_tight)
+    if context.searches and quantized.limit_ratio > 1:
+        quantized = search.mended(quantized)
+    left = {kernel.name: _DRIFTS for kernel in kernels if kernel.site and kernel not in quantized.kernels}
+    return _in_int8(model, quantized, {**model.float_reasons, **left})
+
+
+def _in_int8(model: WorkingModel, quantized: Quantized, reasons: Mapping[str, str]) -> WorkingModel:
+    names = (name for kernel in quantized.kernels for name in (kernel.name, *(node.name for node in kernel.nodes)))
+    return replace(model, analysis=model.analysis.with_int8(names), quantized=quantized, float_reasons=reasons)

@@ -139,13 +139,11 @@ class Search:
         plan = allocator.saving(np.inf)
         return Outcome(self.build(plan), plan, allocator, "", self.calibrated.target) if plan.saved > 0 else None
 
-    def to_limit(
-        self, goal: float, check: Callable[[Graph], float], noisy: bool, any_that_fits: bool
-    ) -> Outcome | None:
+    def to_limit(self, goal: float, check: Callable[[Graph], float], noisy: bool, is_retry: bool) -> Outcome | None:
         """The cheapest model for which `check`, the share of a limit that it uses, is at most 1.
 
         `goal` is a first guess at its predicted drift, and each build shows how far off that is. A `noisy` check, which
-        isn't proportional to the drift, is followed in smaller steps. `any_that_fits` stops at the first pass.
+        isn't proportional to the drift, is followed in smaller steps. A retry settles for less of the limit.
         """
         budget = self._method.saves
         objective = budgets.objectives(budget, self.calibrated, self.calibrated.target, self._method.seeks_speed)[0]
@@ -153,6 +151,7 @@ class Search:
         asked, goal = goal, goal * self._predicted_per_goal
         self._probe(allocator, lambda: allocator.within(goal))
         best, trials, stride = None, list[tuple[float, float]](), 4 if noisy else 50
+        enough = _CLOSE_ENOUGH / 2 if is_retry else _CLOSE_ENOUGH
         for attempt in range(8 if noisy else 6):
             plan = allocator.within(goal)
             if plan.saved <= (best.plan.saved if best else 0) and (attempt or not plan.drift):
@@ -165,7 +164,7 @@ class Search:
             _log.info("a build with a predicted drift of %.3g uses %.3g of the limit", plan.drift, limit_ratio)
             if limit_ratio <= 1:
                 best = Outcome(graph, plan, allocator, budget, self.calibrated.target)
-            if best and (any_that_fits or _CLOSE_ENOUGH <= limit_ratio <= 1 or attempt >= (5 if noisy else 3)):
+            if best and (enough <= limit_ratio <= 1 or attempt >= (5 if noisy else 3)):
                 break
             trials.append((plan.drift or goal, max(limit_ratio, 1e-9)))
             goal = _next_goal(trials, stride)

@@ -120,7 +120,7 @@ def _within_limits(context: Context, prepared: PreparedSearch, room: float) -> W
     assert evaluator
     for attempt in range(3):
         check = partial(_share_of, context.gate, room)
-        outcome = prepared.search.to_limit(room * evaluator.allowance, check, noisy, any_that_fits=attempt > 0)
+        outcome = prepared.search.to_limit(room * evaluator.allowance, check, noisy, is_retry=attempt > 0)
         if outcome is None:
             break
         lossy = _built(context, prepared, outcome)
