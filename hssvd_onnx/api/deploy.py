@@ -68,7 +68,9 @@ def _compress_and_build(
     context: Context, share: float | None, exporter: Exporter, whole: WorkingModel, whole_build: Build | None
 ) -> tuple[stages.StoredModel, Build]:
     """`whole` has all of its layers still. Where the simulator shows too much drift, less is taken from them."""
-    left = 1 - excess(whole_build.drifts) if whole_build and not whole.quantized else 1
+    left = 1 - excess(whole_build.drifts) if whole_build else 1.0
+    if whole.quantized:  # the search allows for as much of that as onnxruntime showed
+        left = min(left / max(1 - whole.quantized.limit_ratio, 1e-3), 1)
     search = stages.prepare_search(context, whole) if stages.needs_compression(context, whole, share) else None
     for room in (left, left / 3, 0) if context.searches else (1,):
         model = stages.compress(context, whole, search, share, room) if search and room else whole
