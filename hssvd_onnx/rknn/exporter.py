@@ -111,10 +111,10 @@ class Exporter:
         if not context.quantizes:
             return model, self.build(model.graph, context.dtype)
         room = _ROOM
-        for _ in range(2):
+        for attempt in range(2):
             chosen = choose_precisions(context, model, room)
             if not (chosen.quantized and chosen.mixed_precision):
-                if not self._options.dtype:
+                if attempt or not self._options.dtype:
                     return chosen, None
                 self._notes.append(
                     f"the toolkit quantized every layer, since we would keep all in float16: {why_float(chosen)}"
