@@ -58,7 +58,8 @@ def translate(mixed: MixedPrecision, fused: list[Node]) -> tuple[set[str], dict[
             if node.op in _LAYOUT and source in grids:
                 grids |= dict.fromkeys(node.outputs, grids[source])
             continue
-        if last[ours] is node and (grid := _grid_after(mixed, ours)):
+        is_subsampled = last[ours].name == f"{ours.name}_select"  # a large stride becomes a small one and a selection
+        if (last[ours] is node or is_subsampled) and (grid := _grid_after(mixed, ours)):
             grids |= dict.fromkeys(node.outputs, grid)
         if first[ours] is node and ours.op in PRODUCTS and ours.output in mixed.in_int8:
             grids.setdefault(source, mixed.grids[ours.inputs[0]])

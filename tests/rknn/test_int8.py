@@ -55,6 +55,17 @@ def test_our_ranges_and_integers_survive_the_toolkit(tmp_path, chosen):
 
 
 @toolkit
+def test_our_range_survives_where_the_toolkit_splits_a_large_stride(tmp_path, chosen):
+    text = """(float[1, 3, 128, 128] x) => (float[1, 384, 8, 8] features) {
+        [patches] features = Conv<strides=[16,16]>(x, w) }"""
+    shape, weight = (1, 3, 128, 128), np.random.default_rng(0).standard_normal((384, 3, 16, 16)) / 28
+    fresh = feeds(2, 2, x=shape)
+    export(model(text, w=weight), tmp_path / "m.rknn", feeds(40, x=shape), simulate=(fresh, tmp_path / "out.npz"))
+    expected = np.concatenate([run(chosen[0].quantized.graph.to_model(), feed)[0] for feed in fresh])
+    assert np.isclose(np.load(tmp_path / "out.npz")["features"], expected, atol=1e-4).mean() > 0.9
+
+
+@toolkit
 def test_only_the_layers_that_int8_would_ruin_are_kept_out_of_it(tmp_path):
     report = export(convolutions(300), tmp_path / "m.rknn", feeds(40, x=MAP))
     dtypes = {layer.name: layer.dtype for layer in report.layers if layer.op.startswith("Conv")}
