@@ -21,9 +21,9 @@ _ENOUGH, _CLOSE = 0.6, 0.98
 """The search ends at a choice that uses the first share of its room, or has the second share of the best speed."""
 _NEARLY, _SLOWER = 1.25, 1.1
 """A compressed model within the first many limits may take the second many times as long, to get within one."""
-_HARMLESS, _HARMLESS_WITH_BUDGET = 0.2, 0.5
+_HARMLESS = {None: 0.2, "latency": 0.5, "flops": 1.0, "size": 1.0}
 """Plain rounding that uses less of the limit isn't fitted yet, since the smaller model that follows will be. A budget
-has no use for the rest of the limit."""
+has no use for the rest of the limit, but one for time may be met by int8 alone."""
 
 
 class PrecisionSearch:
@@ -39,7 +39,7 @@ class PrecisionSearch:
 
     def within(self, room: float) -> Quantized | None:
         """The fastest model that uses at most this share of the limits, unless that would have no layer in int8."""
-        if harmless := self._rounded_plainly(room * (_HARMLESS if self._context.searches else _HARMLESS_WITH_BUDGET)):
+        if harmless := self._rounded_plainly(room * _HARMLESS[self._context.method.budget]):
             return harmless
         time, noise, is_tight = self._choice.time, self._wide.noise, False
         best_time = time(self._choice.at(self._tight.noise, self._price))
