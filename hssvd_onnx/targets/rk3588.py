@@ -10,7 +10,10 @@ from hssvd_onnx.graph.operators import VIEWS
 from hssvd_onnx.targets.base import INT8_NOISE, Op
 
 _BYTES_PER_CYCLE = 23.6
-_LOOKUP_ACTIVATIONS = {"silu", "gelu", "sigmoid", "tanh", "hardswish"}
+_LOOKUP_ACTIVATIONS = {"silu", "gelu", "sigmoid", "tanh", "hardswish", "mish"}
+_ON_THE_CPU = {"TopK", "Equal", "Less", "Log", "ArgMax", "ArgMin", "GatherND", "GatherElements", "ScatterND", "OneHot"}
+_CPU_VALUE_US, _HANDOVER_US = 6.8e-3, 30
+"""The first is from one board's time for a large ReduceMax on its CPU, and the second is a guess."""
 
 
 class Prices(NamedTuple):
@@ -86,6 +89,9 @@ class Rk3588:
     def time(self, op: Op) -> Count:
         if op.fused or op.op_type in VIEWS or op.op_type == "Cast":
             return 0 * op.outputs
+        if self.falls_to_cpu(op):
+            values = np.maximum(op.inputs * op.input_positions, op.outputs * op.positions)
+            return _HANDOVER_US + _CPU_VALUE_US * values
         if op.kind == "recurrent":  # the input weights act on all steps at once, and the recurrent ones at each step
             hidden = op.outputs // (4 if op.op_type == "LSTM" else 3)
             step = Op("linear", hidden, op.outputs, 1, 1, activation="sigmoid", precision=op.precision)
@@ -93,6 +99,11 @@ class Rk3588:
         npu = self.npu_cycles(replace(op, kind="linear") if op.kind == "product" else op)
         cores = 1 if _looks_up(op) else self.cores
         return PRICES.of(npu / cores, self.lookups(op), self.ddr_cycles(op))
+
+    def falls_to_cpu(self, op: Op) -> bool:
+        """The NPU resizes a map only by whole factors, and upwards."""
+        is_fractional = op.op_type == "Resize" and bool(np.any(op.positions % op.input_positions))
+        return is_fractional or op.op_type in _ON_THE_CPU
 
     def rank_step(self, channels: int) -> int:
         return 8 if channels <= 32 else 16 if channels <= 64 or self.dtype != "i8" else 32
