@@ -13,11 +13,12 @@ _SINGLE = {
     "Gelu": "gelu",
     "com.microsoft.Gelu": "gelu",
     "HardSwish": "hardswish",
+    "Mish": "mish",
     "Sigmoid": "sigmoid",
     "Tanh": "tanh",
 }
 _GATES = {"Sigmoid": "silu", "HardSigmoid": "hardswish", "Clip": "hardswish", "Erf": "gelu", "Tanh": "gelu"}
-_ARITHMETIC = {"Add", "Mul", "Div", "Pow"}
+_ARITHMETIC = {"Add", "Mul", "Div", "Pow", "Softplus"}
 
 
 @dataclass(frozen=True)
@@ -51,5 +52,5 @@ def _activation(graph: Graph, tensor: str) -> tuple[str, list[Node]]:
     gates = [node.op for node in nodes if node.op in _GATES]
     escaping = [name for name in known if name in graph.outputs or not set(graph.readers(name)) <= set(nodes)]
     if len(gates) == 1 and len(escaping) == 1 and len(graph.readers(tensor)) > 1:
-        return _GATES[gates[0]], nodes
+        return "mish" if any(node.op == "Softplus" for node in nodes) else _GATES[gates[0]], nodes
     return "", []

@@ -32,7 +32,7 @@ class Op:
     op_type: str = ""
     """The ONNX operator of an elementwise, layout or recurrent node."""
     activation: str = ""
-    """What follows a conv or linear node: relu, clip, leaky, silu, gelu, hardswish, sigmoid, tanh, or nothing."""
+    """What follows a conv or linear node: relu, clip, leaky, silu, gelu, hardswish, mish, sigmoid, tanh, or nothing."""
     residual: bool = False
     """A product whose result is added to a tensor that is already there."""
     fused: bool = False
