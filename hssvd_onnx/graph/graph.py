@@ -161,11 +161,22 @@ class Graph:
         names = [x if isinstance(x, str) else self.store(f"{name}.{index}", x) for index, x in enumerate(inputs)]
         return self.add(Node.make(op, names, [output or self.fresh(f"{name}_out")], name, **attributes)).output
 
-    def part(self, name: str, axis: int, start: int, end: int) -> str:
+    def part(self, name: str, axis: int, start: int, end: int, output: str = "") -> str:
         """Add a Slice along one axis."""
         if self.opset < 10:
-            return self.emit("Slice", [name], f"{name}/part", starts=[start], ends=[end], axes=[axis])
-        return self.emit("Slice", [name, *np.array([[start], [end], [axis]], np.int64)], f"{name}/part")
+            return self.emit("Slice", [name], f"{name}/part", output, starts=[start], ends=[end], axes=[axis])
+        return self.emit("Slice", [name, *np.array([[start], [end], [axis]], np.int64)], f"{name}/part", output)
+
+    def reduce(self, op: str, name: str, axis: int) -> str:
+        """Add a reduction along one axis, which is kept."""
+        if "axes" in onnx.defs.get_schema(op, self.opset).attributes:
+            return self.emit(op, [name], f"{name}/reduce", axes=[axis])
+        return self.emit(op, [name, np.array([axis], np.int64)], f"{name}/reduce")
+
+    def rewire(self, nodes: Iterable[Node], old: str, new: str) -> None:
+        """Have these nodes read one tensor in place of another."""
+        for node in nodes:
+            self.add(node.edited([new if name == old else name for name in node.inputs]))
 
     def add(self, node: Node) -> Node:
         """Add a node in place of whatever wrote its outputs."""
@@ -254,6 +265,12 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
     if not value.type.tensor_type.HasField("shape"):
         return None
     return tuple(d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in value.type.tensor_type.shape.dim)
+
+
+def has_fixed_sizes(graph: Graph) -> bool:
+    """Whether the inputs declare every size but their first, which may be the batch."""
+    shapes = list(map(declared_shape, graph.inputs))
+    return all(shape is not None and all(isinstance(size, int) for size in shape[1:]) for shape in shapes)
 
 
 def _array(tensor: onnx.TensorProto, folder: str) -> Array:

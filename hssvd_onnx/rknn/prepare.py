@@ -59,8 +59,7 @@ def static_model(graph: Graph, trace: Trace, channels_last: Sequence[str]) -> on
     feed = dict(trace.feed)
     for name in channels_last:
         inner, feed[name] = graph.fresh(f"{name}_nhwc"), feed[name].transpose(0, 3, 1, 2)
-        for node in graph.readers(name):
-            graph.add(node.edited([inner if read == name else read for read in node.inputs]))
+        graph.rewire(graph.readers(name), name, inner)
         graph.emit("Transpose", [name], "to_nhwc", inner, perm=[0, 2, 3, 1])
     model = graph.to_model()
     outputs: Feed = {name: np.empty(trace.shapes[name], trace.dtypes[name]) for name in graph.outputs}

@@ -33,8 +33,7 @@ class KernelWriter(ABC):
     def _round(self, name: str, readers: Sequence[Node]) -> None:
         if name not in self._rounded:
             self._rounded[name] = self.restore(self._quantize(name, self.grids[name]))
-        for node in readers:
-            self.graph.add(node.edited([self._rounded[name] if read == name else read for read in node.inputs]))
+        self.graph.rewire(readers, name, self._rounded[name])
 
     def _quantize(self, name: str, grid: Grid) -> str:
         scale = self.graph.store(f"{name}.scale", np.array(grid.scale, np.float32))
