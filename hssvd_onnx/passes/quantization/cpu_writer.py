@@ -10,7 +10,7 @@ from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
-from hssvd_onnx.linalg.quantization import Grid, round_weight, row_scales
+from hssvd_onnx.linalg.quantization import STEPS, Grid, round_weight, row_scales
 from hssvd_onnx.passes.quantization.kernels import Kernel
 from hssvd_onnx.passes.quantization.writer import KernelWriter
 
@@ -26,6 +26,17 @@ class CpuWriter(KernelWriter):
     def restore(self, integers: str, output: str = "") -> str:
         source, *grid = self.graph.producers[integers].inputs
         return self.graph.emit("DequantizeLinear", [integers, *grid], f"{source}/dequantize", output)
+
+    def finish(self) -> None:
+        """A Clip that changes no integer is dropped. onnxruntime would keep one that ends between two steps."""
+        graph = self.graph
+        for name, grid in self.grids.items():
+            clip, rounding = graph.producers.get(name), graph.only_reader(name)
+            if clip and clip.op == "Clip" and rounding and all(clip.input(index) in graph.tensors for index in (1, 2)):
+                low, high = (np.rint(float(graph.tensors[x]) / grid.scale) + grid.zero for x in clip.inputs[1:])
+                if rounding.op == "QuantizeLinear" and low <= 0 and high >= STEPS:
+                    graph.rewire([rounding], name, clip.inputs[0])
+        super().finish()
 
     def round(self, kernel: Kernel, layer: Layer, covariance: Array | None = None) -> tuple[Array, Array]:
         """A convolution's bias is an integer on the product's grid, which must be coarse enough to hold it."""
