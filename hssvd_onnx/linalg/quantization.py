@@ -28,6 +28,9 @@ class Grid:
         scale = max((high - low) / STEPS, 1e-12)
         return cls(scale, round(-low / scale))
 
+    def round(self, values: Array) -> Array:
+        return np.asarray(np.rint(values / self.scale).clip(-self.zero, STEPS - self.zero) * self.scale, values.dtype)
+
 
 @dataclass(frozen=True)
 class Histogram:

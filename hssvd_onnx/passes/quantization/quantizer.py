@@ -8,11 +8,11 @@ import numpy as np
 
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
-from hssvd_onnx.arrays import Array
+from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.calibration.statistics import Statistics
 from hssvd_onnx.calibration.tensors import TensorStatistics, collect_tensors
-from hssvd_onnx.drift.evaluator import DriftEvaluator
+from hssvd_onnx.drift.evaluator import DriftEvaluator, Step
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.linalg.quantization import STEPS, Grid, row_scales
 from hssvd_onnx.linalg.regression import refine_groups
@@ -24,6 +24,7 @@ from hssvd_onnx.passes.quantization.writer import KernelWriter
 from hssvd_onnx.passes.refit import Refit
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.system.progress import Progress, silent, track
+from hssvd_onnx.system.threads import parallel
 
 _RANGE_VALUES, _RANGE_SAMPLES = 5e7, (32, 256)
 """Fixed ranges are measured on as many samples as give this many values, within these bounds."""
@@ -61,6 +62,7 @@ def measure_ranges(
         for name in static:  # the model's own inputs are never clipped
             cost = clipping if name in model.graph.producers else np.inf
             grids[name], errors[name] = tensors[name].histogram.best_grid(cost)
+        errors |= _output_errors(evaluator, {name: grids[name] for name in grids if np.isfinite(errors[name])})
         noise = Noise(
             {kernel: _noise(kernel, tensors, errors) / evaluator.allowance for kernel in kernels},
             {name: error / evaluator.allowance for name, error in errors.items()},
@@ -68,6 +70,19 @@ def measure_ranges(
         return Ranges(grids, noise, statistics)
 
     return ranges(_CLIPPING[0]), ranges(_CLIPPING[1])
+
+
+def _output_errors(evaluator: DriftEvaluator, grids: Mapping[str, Grid]) -> dict[str, float]:
+    """Measured, since gradients overrate an output's rounding a thousandfold where most scores are below one step."""
+    if not (rounded := [x.traits.name for x in evaluator.readings if x.traits.name in grids]):
+        return {}
+
+    def step(feed: Feed) -> list[Step]:
+        outputs = evaluator.session(feed)
+        return [(feed, outputs, outputs | {name: grids[name].round(outputs[name]) for name in rounded})]
+
+    drifts = evaluator.compare(parallel(step, evaluator.data.fit[: _RANGE_SAMPLES[0]]))
+    return {x.name: x.drift / x.limit * evaluator.allowance for x in drifts if x.name in rounded}
 
 
 def _noise(kernel: Kernel, tensors: Mapping[str, TensorStatistics], errors: Mapping[str, float]) -> float:
