@@ -10,6 +10,7 @@ from hssvd_onnx.passes.exact.batch_normalization import FoldBatchNormalization
 from hssvd_onnx.passes.exact.column_pairs import PairColumns
 from hssvd_onnx.passes.exact.query_key import FoldQueryKey
 from hssvd_onnx.passes.exact.redundancy import RemoveDeadChannels, SplitLowRank
+from hssvd_onnx.passes.exact.split_concat import RemoveSplitConcat
 from hssvd_onnx.passes.exact.thin_convolutions import RearrangeThinConvolutions
 from hssvd_onnx.passes.exact.token_selection import HoistTokenSelection
 from hssvd_onnx.passes.exact.unfuse import UnfuseProjections
@@ -49,6 +50,7 @@ __all__ = [
     "quantize",
     "rearrange_thin_convolutions",
     "remove_dead_channels",
+    "remove_split_concat",
     "split_low_rank",
     "store_float16",
     "unfuse_projections",
@@ -60,6 +62,7 @@ hoist_token_selection = HoistTokenSelection()
 pair_columns = PairColumns()
 rearrange_thin_convolutions = RearrangeThinConvolutions()
 remove_dead_channels = RemoveDeadChannels()
+remove_split_concat = RemoveSplitConcat()
 split_low_rank = SplitLowRank()
 unfuse_projections = UnfuseProjections()
 store_float16 = StoreFloat16()

@@ -22,7 +22,7 @@ class Recipe(Method):
             passes.split_low_rank,
         ]
         if target.pads_channels and self.saves == "latency":  # these trade MACs for time
-            chosen += [passes.pair_columns, passes.rearrange_thin_convolutions]
+            chosen += [passes.pair_columns, passes.rearrange_thin_convolutions, passes.remove_split_concat]
         return chosen
 
     def preparing_passes(self) -> Sequence[ExactPass]:
