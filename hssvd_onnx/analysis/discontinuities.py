@@ -28,5 +28,11 @@ def deciding_shapes(graph: Graph, trace: Trace, later: Sequence[Node]) -> set[No
     return set(_by_value(graph, [x for node in sizing for x in node.inputs[_SIZING[node.op] :] if x in trace.live]))
 
 
+def choosing_rows(graph: Graph, trace: Trace, later: Sequence[Node]) -> list[str]:
+    """The indices that a TopK picks from the data before any of `later`, as where tokens are merged or routed."""
+    nodes = graph.upstream(node.output for node in later)
+    return [x for node in nodes if node.op == "TopK" for x in node.outputs[1:] if x in trace.live and x in trace.shapes]
+
+
 def _by_value(graph: Graph, names: Iterable[str]) -> list[Node]:
     return graph.upstream(names, {node.output for node in graph.producers.values() if node.op in SHAPE_ONLY})

@@ -1,16 +1,21 @@
 """A model with the statistics of its layers: all that a lossy pass knows when it makes its proposals."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from hssvd_onnx.analysis.discontinuities import choosing_rows
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.calibration.statistics import Statistics
 from hssvd_onnx.data.padding import Padding
+from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.linalg.moments import Weighting
+from hssvd_onnx.system.threads import parallel
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,25 @@ class CalibratedModel(ModelAnalysis):
     padding: Padding | None = None
     teacher: ModelAnalysis | None = None
     """If this model has already lost something, one that still computes what the user's original does."""
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(CalibratedModel)}
+
+    @cached_property
+    def choices(self) -> list[Feed]:
+        """For each sample, the rows that this model picks. A changed copy must pick the same, to be compared by row."""
+        names = choosing_rows(self.graph, self.trace, [site.nodes[0] for site in self.sites])
+        return list(parallel(Session(self.graph, names), self.samples)) if names else []
+
+    def is_in_teacher(self, name: str) -> bool:
+        """A bottleneck, or a tensor with fewer channels or positions, isn't. Its layer is fitted to this model."""
+        teacher = self.teacher
+        return bool(
+            teacher
+            and teacher.trace.shapes.get(name) == self.trace.shapes[name]
+            and not self.graph.is_resized(name, teacher.graph)
+        )
 
     def weightings(self, layer: Site) -> list[Weighting]:
         """One for each group. Without data, all errors count alike."""

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from hssvd_onnx.analysis.discontinuities import before_rounding
+from hssvd_onnx.analysis.discontinuities import before_rounding, choosing_rows
 from hssvd_onnx.analysis.model import ModelAnalysis, Selection
 from hssvd_onnx.analysis.outputs import normalises
 from hssvd_onnx.arrays import Feed
@@ -21,7 +21,7 @@ from hssvd_onnx.graph.operators import (
     SQUASHING,
     WEIGHT_INPUTS,
 )
-from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.graph.runtime import Session, describe
 from hssvd_onnx.passes.base import Match, Skip
 from hssvd_onnx.passes.exact.base import Edits, ExactPass, Rewritten
 
@@ -74,10 +74,15 @@ class StoreFloat16(ExactPass):
         sizes = np.cumsum([model.graph.tensors[name].size for name in names])
         # One session at a time, and none that folds the casts into another copy of the weights.
         before.rest()
-        answers = dict(zip(map(id, samples), map(Session(model.graph, optimize=False), samples), strict=True))
+        # Both models pick the same rows, since the least rounding may tip a choice either way.
+        chosen = choosing_rows(model.graph, model.trace, [layer.nodes[0] for layer in model.layers])
+        results = list(map(Session(model.graph, [*model.graph.outputs, *chosen], optimize=False), samples))
+        samples = [feed | {name: x[name] for name in chosen} for feed, x in zip(samples, results, strict=True)]
+        answers = {id(feed): {x: y[x] for x in model.graph.outputs} for feed, y in zip(samples, results, strict=True)}
+        given = {name: describe(name, [feed[name] for feed in samples]) for name in chosen}
         for count in dict.fromkeys(np.searchsorted(sizes, np.multiply(_SHARES, sizes[-1])) + 1):
             graph = self.convert(model, names[:count])
-            change = relative_change(lambda feed: answers[id(feed)], Session(graph, optimize=False), samples)
+            change = relative_change(lambda feed: answers[id(feed)], Session(graph, None, given, False), samples)
             _log.info("%d of %d weights in float16 move the outputs by %.2g of their size", count, len(names), change)
             if change < (ROUNDING if self._has_data else ROUNDING / _MARGIN):
                 return Rewritten(graph, names[:count], skipped, names[count:])

@@ -33,8 +33,7 @@ class Refit:
         samples, self._share = calibrated.samples, _HURRY if hurried else 1
         self.calibrated, self.state, self.samples, self.seed = calibrated, state, samples, seed
         self._original, self._compressed = (
-            ActivationCache(calibrated.graph, samples),
-            ActivationCache(state.graph, samples),
+            ActivationCache(graph, samples, calibrated.choices) for graph in (calibrated.graph, state.graph)
         )
         self._teacher = ActivationCache(calibrated.teacher.graph, samples) if calibrated.teacher else None
         self._counts, self._next_pruning = self._sample_counts(), 0
@@ -63,7 +62,7 @@ class Refit:
             self.state.graph.prune()
             self._next_pruning = place + len(self._place) // 100
         wanted = [*(layer.output for layer in layers), *filter(None, residuals)]
-        source = self._teacher if self._teacher and all(map(self._is_in_teacher, wanted)) else self._original
+        source = self._teacher if self._teacher and all(map(self.calibrated.is_in_teacher, wanted)) else self._original
         source.advance(wanted, count)
         self._compressed.advance([first.input, *filter(None, residuals)], count)
         quota = -(-_rows(first) // (count * self._share))
@@ -89,15 +88,6 @@ class Refit:
         split = sum(len(weights) for _, _, weights in gathered[: count - count // FOLDS])
         patches, targets, weights = map(np.concatenate, zip(*gathered, strict=True))
         return patches, targets, weights, split
-
-    def _is_in_teacher(self, name: str) -> bool:
-        """A bottleneck or a pruned tensor isn't, so its layer is fitted to the model that this stage was given."""
-        model, teacher = self.calibrated, self.calibrated.teacher
-        return bool(
-            teacher
-            and teacher.trace.shapes.get(name) == model.trace.shapes[name]
-            and not model.graph.is_resized(name, teacher.graph)
-        )
 
     def _residual(self, layer: Site, first: Site) -> str:
         """The other branch of a residual sum, if all of its layers have been fitted."""
