@@ -34,16 +34,21 @@ class ChannelGroup:
     def keep(self, graph: Graph, kept: Array) -> None:
         """Drop all other channels from the nodes between the layers."""
         shapes = self.trace.shapes
-        axis = _axis(self.writers[0], self.trace)
+        axis = channel_axis(self.writers[0], self.trace)
         for name in (*(layer.output for layer in self.writers), *(node.output for node in self.between)):
             hide_resize(graph, name, shapes[name], (len(shapes[name]) + axis,))
         for node in self.between:
-            along = 0 if node.op in ("Conv", *_PER_CHANNEL) else axis
-            inputs = list(node.inputs)
-            for index, name in enumerate(inputs):
-                if name and name not in self.trace.live and _spans(shapes[name], along):
-                    inputs[index] = graph.store(name, np.take(np.asarray(graph.constant(name)), kept, along))
-            graph.add(node.edited(inputs, group=len(kept) if node.op == "Conv" else None))
+            keep_constants(graph, node, kept, axis)
+
+
+def keep_constants(graph: Graph, node: Node, kept: Array, axis: int) -> None:
+    """Narrow the constants of a node that treats each channel alone. It may have been narrowed before."""
+    node, along = graph.producers[node.output], 0 if node.op in ("Conv", *_PER_CHANNEL) else axis
+    inputs = list(node.inputs)
+    for index, name in enumerate(inputs):
+        if name and (value := graph.constant(name)) is not None and spans(value.shape, along):
+            inputs[index] = graph.store(name, np.take(value, kept, along))
+    graph.add(node.edited(inputs, group=len(kept) if node.op == "Conv" else None))
 
 
 def find_channel_groups(
@@ -63,7 +68,7 @@ def _grow(
     graph: Graph, trace: Trace, start: str, writing: dict[str, Layer], reading: dict[Node, Layer]
 ) -> ChannelGroup | None:
     readers = tuple(reading[node] for node in graph.readers(start) if node in reading)
-    axis, width = _axis(readers[0], trace), readers[0].inputs
+    axis, width = channel_axis(readers[0], trace), readers[0].inputs
     tensors, writers, between = [start], [], []
     for name in tensors:
         node = graph.producers.get(name)
@@ -71,7 +76,7 @@ def _grow(
             return None  # it could not be closed, and a residual stream would be followed all the way back
         if name in writing:
             writers.append(writing[name])
-        elif node and _is_channelwise(graph, trace, node, axis, width):
+        elif node and is_channelwise(graph, trace, node, axis, width):
             between.append(node)
             tensors += [read for read in node.reads if read in trace.live and read not in tensors]
         else:
@@ -81,28 +86,28 @@ def _grow(
         name not in graph.outputs and all(node in inside or node.op == "Shape" for node in graph.readers(name))
         for name in tensors
     )
-    aligned = all(_axis(layer, trace) == axis for layer in (*writers, *readers))
+    aligned = all(channel_axis(layer, trace) == axis for layer in (*writers, *readers))
     if closed and aligned and all(layer.outputs == width for layer in writers) and not any(x.addend for x in readers):
         return ChannelGroup(tuple(writers), readers, tuple(between), trace)
     return None
 
 
-def _axis(layer: Layer, trace: Trace) -> int:
+def channel_axis(layer: Layer, trace: Trace) -> int:
     """The axis of a layer's channels, counted from the end as broadcasting does."""
     return 1 - len(trace.shapes[layer.output]) if layer.is_conv else -1
 
 
-def _spans(shape: Sequence[int], axis: int) -> bool:
+def spans(shape: Sequence[int], axis: int) -> bool:
     return len(shape) >= max(-axis, 1) and shape[axis] > 1
 
 
-def _is_channelwise(graph: Graph, trace: Trace, node: Node, axis: int, width: int) -> bool:
+def is_channelwise(graph: Graph, trace: Trace, node: Node, axis: int, width: int) -> bool:
     if len(list(filter(graph.readers, node.outputs))) > 1 or not all(name in trace.shapes for name in node.reads):
         return False
     second = len(trace.shapes[node.output]) + axis == 1
     fixed = [name for name in node.reads if name not in trace.live]
     if node.op in ELEMENTWISE:
-        return all(graph.is_constant(name) or not _spans(trace.shapes[name], axis) for name in fixed)
+        return all(graph.is_constant(name) or not spans(trace.shapes[name], axis) for name in fixed)
     if node.op == "Conv" and not node.attributes.get("group") == width == trace.shapes[node.inputs[0]][1]:
         return False
     constant = len(fixed) == len(node.reads) - 1 and all(map(graph.is_constant, fixed))

@@ -68,6 +68,10 @@ class Site(ABC):
         return self.outputs // self.groups > WIDEST
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.inputs == self.outputs > 1
+
+    @property
     def transposed(self) -> bool:
         return bool(self.nodes[0].attributes.get("transA"))
 

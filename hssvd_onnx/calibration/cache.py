@@ -15,7 +15,7 @@ import numpy as np
 
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Feed
-from hssvd_onnx.calibration.statistics import LayerStatistics, Statistics
+from hssvd_onnx.calibration.statistics import LayerStatistics, Statistics, weighted_groups
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.linalg.moments import Weighting
@@ -78,7 +78,7 @@ def _unpacked(arrays: dict[str, Array], layers: Sequence[Site]) -> Statistics:
 
     found = {
         layer.name: LayerStatistics(
-            [weighting(f"{place}.{group}.") for group in range(layer.groups)],
+            [weighting(f"{place}.{group}.") for group in range(weighted_groups(layer))],
             np.split(arrays[f"{place}.importance"], arrays[f"{place}.ends"]),
         )
         for place, layer in enumerate(layers)

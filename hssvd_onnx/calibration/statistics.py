@@ -80,6 +80,11 @@ def importance(layer: Site, values: Feed, gradient: Array | None, padding: Paddi
     return shares * np.float32(emphasis)
 
 
+def weighted_groups(layer: Site) -> int:
+    """A depthwise layer is only ever refitted, which takes no covariance."""
+    return 0 if layer.is_depthwise else layer.groups
+
+
 class _Rows(NamedTuple):
     patches: Array
     weights: Array
@@ -91,18 +96,20 @@ class _Accumulator:
     def __init__(self, layer: Site, samples: int, padding: Padding | None) -> None:
         self.layer, self._padding = layer, padding
         self.quota = -(-int(np.clip(8 * max(layer.strip, layer.outputs), *_ROWS)) // samples)
-        self.moments = [Moments(layer.geometry.kernel) for _ in range(layer.groups)]
+        self.moments = [Moments(layer.geometry.kernel) for _ in range(weighted_groups(layer))]
         width = layer.outputs // layer.groups
-        self.metrics = np.zeros((layer.groups, width, 1 if layer.is_wide else width), np.float32)
+        self.metrics = np.zeros((len(self.moments), width, 1 if layer.is_wide else width), np.float32)
         self.importance: list[Array] = []
         self._pending: list[_Rows] = []
 
     def observe(
         self, values: Feed, gradient: Array | None, emphasis: float, rng: np.random.Generator
-    ) -> tuple[Array, _Rows]:
+    ) -> tuple[Array, _Rows | None]:
         """One sample's importance of positions, and the rows at some of them."""
         layer, y = self.layer, values[self.layer.output]
         shares = importance(layer, values, gradient, self._padding, emphasis)
+        if not self.moments:
+            return shares, None
         at, weights = draw(shares, self.quota, rng)
         outputs = gradients = np.empty((0, layer.outputs), np.float32)
         if layer.geometry.taps > 1:
@@ -111,9 +118,9 @@ class _Accumulator:
             gradients = layer.rows(gradient, at) * np.sqrt(weights / shares[at])[:, None]
         return shares, _Rows(layer.patches(values[layer.input], at), weights, outputs, gradients)
 
-    def add(self, importance: Array, rows: _Rows) -> None:
+    def add(self, importance: Array, rows: _Rows | None) -> None:
         self.importance.append(importance)
-        self._pending.append(rows)
+        self._pending += [rows] if rows else []
         if self.layer.is_wide or sum(len(rows.weights) for rows in self._pending) >= _FLUSH_ROWS:
             self.flush()
 
@@ -168,7 +175,7 @@ def _accumulate(
     backward = Backward(graph, tensors, inputs, samples, evaluator, provider, steered)
     accumulators = [_Accumulator(layer, len(samples), evaluator.data.padding) for layer in layers]
 
-    def observe(index: int) -> list[tuple[Array, _Rows]]:
+    def observe(index: int) -> list[tuple[Array, _Rows | None]]:
         rng = np.random.default_rng([seed, index])
         values, gradients, emphasis = backward(samples[index], rng)
         return [a.observe(values, gradients.get(a.layer.output), emphasis, rng) for a in accumulators]

@@ -72,7 +72,7 @@ class _Slot:
                 rows = max(rows, np.size(width))
                 for side, units in enumerate((narrowing.readers, narrowing.writers)):
                     for name in units.keys() & sizes.keys():
-                        sizes[name][side] = width * units[name]
+                        sizes[name][side] = sizes[name][side] - (narrowing.ranks[-1, 0] - width) * units[name]
             ends = {name: (inputs, outputs) for name, (inputs, outputs) in sizes.items()}
             ops = [offer.ops(ends) for offer in self.offers]
 

@@ -26,7 +26,11 @@ _GRADIENT_SAMPLES = 128, 512
 def calibrate(context: Context, analysis: ModelAnalysis, teacher: ModelAnalysis | None = None) -> CalibratedModel:
     """`teacher` is for a model that no longer computes what the original does."""
     method, options, evaluator = context.method, context.options, context.reference.evaluator
-    sites = _sites(analysis, with_tables=method.saves == "size")
+    sites = _sites(
+        analysis,
+        with_tables=method.saves == "size",
+        with_depthwise=method.refits_whole_layers,
+    )
     model = CalibratedModel(**vars(analysis), sites=sites, statistics=Statistics({}), samples=[], saves=method.saves)
     if not evaluator or method.learns == "nothing" or not sites:
         return model
@@ -51,10 +55,10 @@ def calibrate(context: Context, analysis: ModelAnalysis, teacher: ModelAnalysis 
     return replace(model, statistics=statistics, samples=samples, padding=data.padding, teacher=teacher)
 
 
-def _sites(analysis: ModelAnalysis, with_tables: bool) -> list[Site]:
+def _sites(analysis: ModelAnalysis, with_tables: bool, with_depthwise: bool) -> list[Site]:
     others = [site for site in analysis.others if analysis.allows(site.name)]
     found = [
-        *(layer for layer in analysis.layers if not (layer.groups > 1 and why_not(layer))),
+        *(x for x in analysis.layers if x.groups == 1 or not why_not(x) or (with_depthwise and x.is_depthwise)),
         *(site for site in others if with_tables or not isinstance(site, Table)),
     ]
     place = {node: index for index, node in enumerate(analysis.ops)}

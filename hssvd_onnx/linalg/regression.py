@@ -45,7 +45,11 @@ class Regression:
     def refine(self, weight: Array) -> tuple[Array, Array]:
         """A weight of the same shape that is no worse, and its bias."""
         weight = self._improved(weight, self.patches, self._moments.gram, self._moments.correlation)
-        return weight, self._target_mean - weight @ self.mean
+        return weight, self.bias(weight)
+
+    def bias(self, weight: Array) -> Array:
+        """The best one for a weight."""
+        return np.asarray(self._target_mean - weight @ self.mean)
 
     def factorize(
         self,

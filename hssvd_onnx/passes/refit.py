@@ -12,7 +12,7 @@ from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.calibration.statistics import draw
 from hssvd_onnx.data.views import FOLDS
 from hssvd_onnx.linalg.moments import by_group
-from hssvd_onnx.linalg.regression import Regression
+from hssvd_onnx.linalg.regression import Regression, refine_groups
 from hssvd_onnx.linalg.selection import narrowed
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.system.threads import parallel
@@ -46,13 +46,18 @@ class Refit:
 
     def regressions(self, layers: Sequence[Site]) -> list[Regression]:
         """A problem for each group of a layer, or one for several layers that read the same tensor."""
-        first, (patches, targets, weights, split) = layers[0], self.rows(layers)
+        first, (patches, targets, weights, split) = layers[0], self._rows(layers)
         groups = zip(
             by_group(patches, first.geometry.taps, first.groups), np.split(targets, first.groups, 1), strict=True
         )
         return [Regression(rows, target, weights, first.geometry.kernel, split) for rows, target in groups]
 
-    def rows(self, layers: Sequence[Site]) -> tuple[Array, Array, Array, int]:
+    def by_groups(self, layer: Layer) -> tuple[Array, Array, Array]:
+        """The refitted weight of a layer with many groups, and for each output its mean patch and its mean target."""
+        patches, targets, weights, _ = self._rows([layer])
+        return refine_groups(layer.weight, patches, targets, weights, layer.geometry.taps, layer.groups)
+
+    def _rows(self, layers: Sequence[Site]) -> tuple[Array, Array, Array, int]:
         """Patches, their targets and their weights, and the row from which they come from samples of their own."""
         first = layers[0]
         count = self._counts[first.name]
@@ -76,10 +81,12 @@ class Refit:
             targets = []
             for layer, residual in zip(layers, residuals, strict=True):
                 target = layer.rows(original[layer.output], at)
+                if residual:  # aim at the original sum, so that this branch makes up for the other's error
+                    target = target + layer.rows(original[residual], at)
                 if layer.name in self.state.encodings:
                     target = narrowed(target.T, self.state.encodings[layer.name]).T
-                if residual:  # aim at the original sum, so that this branch makes up for the other's error
-                    target = target + layer.rows(original[residual], at) - layer.rows(compressed[residual], at)
+                if residual:
+                    target = target - layer.rows(compressed[residual], at)
                 targets.append(target)
             return first.patches(compressed[first.input], at), np.hstack(targets), weights
 
@@ -93,7 +100,8 @@ class Refit:
         """The other branch of a residual sum, if all of its layers have been fitted."""
         name, shapes = layer.epilogue.residual if isinstance(layer, Layer) else "", self.calibrated.trace.shapes
         ready = name in self.calibrated.trace.live and self._after.get(name, -1) < self._place[first.name]
-        return name if ready and shapes[name] == shapes[layer.output] and layer.name not in self.state.encodings else ""
+        is_alike = layer.name not in self.state.encodings or name in self.state.channels
+        return name if ready and shapes[name] == shapes[layer.output] and is_alike else ""
 
     def _sample_counts(self) -> dict[str, int]:
         """Early layers have large activations and need few samples; late ones the reverse. So samples join as we go."""

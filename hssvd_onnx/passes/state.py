@@ -1,6 +1,6 @@
 """A copy of the graph while lossy rewrites are applied to it, with what pruning has done to each layer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,6 +9,7 @@ from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array
 from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.node import Node
 from hssvd_onnx.linalg.forms import Chain, compose
 from hssvd_onnx.linalg.moments import Weighting
 from hssvd_onnx.linalg.selection import narrowed, predictor
@@ -26,9 +27,14 @@ class RewriteState:
     decodings: dict[str, tuple[Array, Array]] = field(default_factory=dict)
     """How each narrowed layer's original inputs are predicted from its new ones, and its new mean patch."""
 
+    channels: dict[str, Array] = field(default_factory=dict)
+    """Those that are left of each tensor that several groups may narrow."""
+
     def __post_init__(self) -> None:
         self.widths = {name: layer.outputs for name, layer in self.layers.items()}
         """Before narrowing."""
+        self._narrowed: dict[str, Array] = {}
+        """The covariance of each narrowed layer's new inputs."""
 
     @classmethod
     def of(cls, graph: Graph, sites: Sequence[Site]) -> "RewriteState":
@@ -39,16 +45,30 @@ class RewriteState:
         layer.rewrite(self.graph, [layer.factor])
 
     def narrow_outputs(self, name: str, encode: Array) -> None:
-        layer, self.encodings[name] = self.layers[name], encode
+        """`encode` acts on the channels that it has now."""
+        layer = self.layers[name]
+        self.encodings[name] = narrowed(self.encodings[name], encode) if name in self.encodings else encode
         self.graph.forget_shapes(node.output for node in layer.nodes)
         self.update(name, narrowed(layer.weight, encode), None if layer.bias is None else narrowed(layer.bias, encode))
 
+    def narrow_depthwise(self, nodes: Sequence[Node], kept: Mapping[str, Array]) -> None:
+        """Follow the depthwise layers among some nodes, once those have kept these channels of their outputs."""
+        for name, layer in self.layers.items():
+            if layer.groups > 1 and layer.nodes[0] in nodes:
+                some, bias = kept[layer.output], layer.bias
+                self.encodings[name] = self.encodings[name][some] if name in self.encodings else some
+                weight, bias = layer.weight[some], None if bias is None else bias[some]
+                self.layers[name] = replace(layer, weight=weight, bias=bias, groups=len(some))
+
     def narrow_inputs(self, name: str, encode: Array, weighting: Weighting) -> None:
         """Have a layer read narrowed channels, and predict the lost ones from them."""
-        layer, decode = self.layers[name], predictor(weighting.channels, encode)
-        mean = narrowed(weighting.mean.reshape(-1, len(decode)).T, encode).T.ravel()
-        weight, self.decodings[name] = compose([decode, layer.weight]), (decode, mean)
-        self.update(name, weight, layer.respond(weighting.mean) - weight @ mean)
+        layer, covariance = self.layers[name], self._narrowed.get(name, weighting.channels)
+        earlier, before = self.decodings.get(name, (None, weighting.mean))
+        decode, mean = predictor(covariance, encode), narrowed(before.reshape(-1, len(covariance)).T, encode).T.ravel()
+        self.decodings[name] = decode if earlier is None else earlier @ decode, mean
+        self._narrowed[name] = narrowed(narrowed(covariance, encode).T, encode)
+        weight = compose([decode, layer.weight])
+        self.update(name, weight, layer.respond(before) - weight @ mean)
 
     def adapted(self, names: Sequence[str], chain: Chain, mean: Array) -> tuple[Chain, Array]:
         """A chain for the original layers, stacked, and their mean patch, as narrowing has changed both."""

@@ -22,7 +22,8 @@ class Whole(LayerCandidates):
         """An `untouched` layer is refitted only if its inputs are narrowed."""
         self._untouched, self._op = untouched, calibrated.op(site)
         self.layers, self.ranks, self.drift = (site,), np.zeros((1, 0), int), np.zeros(1)
-        self._refits = isinstance(site, Layer) and not (site.shared or site.addend or site.groups > 1)
+        self._refits = isinstance(site, Layer) and not (site.shared or site.addend)
+        self._refits &= site.groups == 1 or site.is_depthwise
 
     def ops(self, sizes: Sizes) -> list[Op]:
         inputs, outputs = sizes[self.names[0]]
@@ -31,8 +32,13 @@ class Whole(LayerCandidates):
     def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
         name = self.names[0]
         if refit and self._refits and (name in state.decodings or not self._untouched):
-            (regression,) = refit.regressions([state.layers[name]])
-            state.update(name, *regression.refine(state.layers[name].weight))
+            layer = state.layers[name]
+            if layer.groups == 1:
+                (regression,) = refit.regressions([layer])
+                state.update(name, *regression.refine(layer.weight))
+            else:
+                weight, means, wanted = refit.by_groups(layer)
+                state.update(name, weight, wanted - (weight * means).sum(1))
 
     def refit_parameters(self, option: int) -> int:
         (site,) = self.layers

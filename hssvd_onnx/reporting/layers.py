@@ -44,7 +44,9 @@ def describe_layers(model: WorkingModel) -> list[LayerReport]:
         if isinstance(curve, WidthCandidates):
             for side, units in (("inputs", curve.readers), ("outputs", curve.writers)):
                 for name, unit in units.items():
-                    narrowed.setdefault(name, {})[side] = int(curve.ranks[option, 0]) * unit
+                    widths = narrowed.setdefault(name, {})
+                    whole = getattr(curve.layers[curve.names.index(name)], side)
+                    widths[side] = widths.get(side, whole) - int(curve.ranks[-1, 0] - curve.ranks[option, 0]) * unit
         elif not isinstance(curve, Whole):
             chosen |= dict.fromkeys(curve.names, (curve, option))
     offered = {

@@ -2,7 +2,7 @@
 
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.passes.lossy import LossyPass, Proposals
-from hssvd_onnx.passes.pruning import channels, heads
+from hssvd_onnx.passes.pruning import channels, coupled, heads
 
 
 class Narrow(LossyPass):
@@ -12,4 +12,5 @@ class Narrow(LossyPass):
 
     def find(self, model: CalibratedModel) -> Proposals:
         yield from channels.find(model)
+        yield from coupled.find(model)
         yield from heads.find(model)

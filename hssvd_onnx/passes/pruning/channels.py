@@ -1,6 +1,6 @@
 """`W₂ · f(W₁ x) ≈ W₂ M · f(W₁[kept] x)`: drop hidden channels, and predict them from those that stay."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -36,6 +36,7 @@ class GroupWidth(WidthCandidates):
     def narrow(self, state: RewriteState, kept: Array, encode: Array) -> None:
         """The layers take `encode`, and the nodes between them keep the channels `kept`."""
         self._group.keep(state.graph, kept)
+        state.narrow_depthwise(self._group.between, {node.output: kept for node in self._group.between})
         for name in self.writers:
             state.narrow_outputs(name, encode)
         for layer in self._group.readers:
@@ -47,17 +48,23 @@ class PrunedChannels(GroupWidth):
 
     def __init__(self, calibrated: CalibratedModel, group: ChannelGroup) -> None:
         super().__init__(calibrated, group)
-        # Any matrix whose Gram is the metric on the hidden channels will do, so take the shorter of two.
-        readers = [
-            root(w.metric) @ layer.weight if layer.geometry.taps == 1 else root(input_metric(layer.weight, w))
-            for layer, w in zip(group.readers, map(calibrated.weighting, group.readers), strict=True)
-        ]
-        self._order, errors = eliminate(calibrated.weighting(group.readers[0]).channels, np.concatenate(readers))
+        covariance = calibrated.weighting(group.readers[0]).channels
+        self._order, errors = eliminate(covariance, reader_matrix(calibrated, group.readers))
         self.drift = errors[self.ranks[:, 0]]
 
     def build(self, state: RewriteState, option: int, refit: Refit | None) -> None:
         kept = np.sort(self._order[: self.ranks[option, 0]])
         self.narrow(state, kept, kept)
+
+
+def reader_matrix(calibrated: CalibratedModel, layers: Sequence[Layer]) -> Array:
+    """Any matrix whose Gram is the metric on the channels that some layers read will do, so take the shorter of two."""
+    return np.concatenate(
+        [
+            root(w.metric) @ layer.weight if layer.geometry.taps == 1 else root(input_metric(layer.weight, w))
+            for layer, w in zip(layers, map(calibrated.weighting, layers), strict=True)
+        ]
+    )
 
 
 def find_groups(calibrated: CalibratedModel, make: Callable[[ChannelGroup], GroupWidth]) -> Proposals:

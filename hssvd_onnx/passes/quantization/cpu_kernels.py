@@ -24,8 +24,8 @@ def with_weights(model: ModelAnalysis, site: Site) -> Kernel | str:
         return "its weight is shared"
     if not site.is_conv:
         return Kernel(site.name, "dynamic", site.nodes, site=site, most=_MOST)
-    nodes, is_depthwise = with_relu(model.graph, site.nodes), site.groups == site.inputs == site.outputs > 1
-    return Kernel(site.name, "static", nodes, (site.input,), (nodes[-1].output,), site, 127 if is_depthwise else _MOST)
+    nodes, most = with_relu(model.graph, site.nodes), 127 if site.is_depthwise else _MOST
+    return Kernel(site.name, "static", nodes, (site.input,), (nodes[-1].output,), site, most)
 
 
 def without_weights(model: ModelAnalysis, node: Node) -> Kernel | None:

@@ -15,7 +15,6 @@ from hssvd_onnx.calibration.tensors import TensorStatistics, collect_tensors
 from hssvd_onnx.drift.evaluator import DriftEvaluator, Step
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.linalg.quantization import STEPS, Grid, row_scales
-from hssvd_onnx.linalg.regression import refine_groups
 from hssvd_onnx.passes.quantization.cpu_writer import CpuWriter
 from hssvd_onnx.passes.quantization.kernels import Kernel
 from hssvd_onnx.passes.quantization.npu_writer import NpuWriter
@@ -162,8 +161,7 @@ def _dense(writer: KernelWriter, kernel: Kernel, layer: Layer, refit: Refit) -> 
 
 
 def _grouped(writer: KernelWriter, kernel: Kernel, layer: Layer, refit: Refit) -> tuple[Array, Array, Array]:
-    patches, targets, weights, _ = refit.rows([layer])
-    weight, means, wanted = refine_groups(layer.weight, patches, targets, weights, layer.geometry.taps, layer.groups)
+    weight, means, wanted = refit.by_groups(layer)
 
     def bias(matrix: Array) -> Array:
         return np.asarray(wanted - (matrix * means).sum(1))
