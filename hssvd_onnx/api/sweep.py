@@ -13,6 +13,7 @@ from hssvd_onnx.compression import stages
 from hssvd_onnx.compression.context import make_context, read
 from hssvd_onnx.compression.methods import choose_method
 from hssvd_onnx.compression.quantization import choose_precisions
+from hssvd_onnx.compression.smaller_pictures import smaller_picture
 from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.errors import BudgetError, UsageError, one_of
@@ -62,7 +63,7 @@ def run(arguments: SweepArguments) -> Sweep:
     budget, shares = arguments.budget, sorted(set(arguments.shares), reverse=True)
     method = choose_method(arguments, budget)
     paths = _paths(arguments.model, Path(arguments.folder), budget, shares) if arguments.folder else {}
-    points, within = [], []
+    points, within, advice = [], [], ""
     with limit_threads(arguments.threads):
         context = make_context(read(arguments.model, arguments.calibration, method), method)
         exact = choose_precisions(context, stages.rewrite_exactly(context, WorkingModel(context.original)))
@@ -75,15 +76,17 @@ def run(arguments: SweepArguments) -> Sweep:
             except BudgetError as error:
                 _log.info("no model at the share %g: %s", share, error)
                 points.append(Point(share, None, None, str(error)))
+                advice = advice or smaller_picture(context, share, None)
                 continue
             stored = stages.store(context, stages.train(context, model))
             result = describe(context, stored, in_sweep=True)
+            advice = advice or smaller_picture(context, share, stored.graph)
             if paths:
                 _save(result.model, paths[share])
             points.append(Point(share, result.report, str(paths[share]) if paths else None, ""))
             if context.gate.would_pass(stored.verdict):
                 within.append(share)
-    return Sweep(budget, points, min(within, default=None))
+    return Sweep(budget, points, min(within, default=None), [advice] if advice else [])
 
 
 def _paths(model: ModelSource, folder: Path, budget: str, shares: Sequence[float]) -> dict[float, Path]:

@@ -109,6 +109,7 @@ def swept(sweep: Sweep) -> None:
         _table(*table)
     reasons = (point.reason for point in sweep.points if point.reason)
     _notes(dict.fromkeys([*reasons, *(note for x in sweep.points if x.report for note in x.report.notes)]))
+    _notes(sweep.notes)
     _line(tables.verdict(sweep))
     for point in (point for point in sweep.points if point.file):
         _line(f"Wrote {point.file}")

@@ -51,6 +51,16 @@ class Views:
         zoomed = (self._zoomed(feed, not copy % 2, rng) for copy in range(copies) for feed in whole_folds)
         return chain(zoomed, samples) if copies > 0 else None
 
+    def shrunk(self, feed: Feed, scale: float) -> Feed:
+        """A smaller picture in the top left corner, with its mean colour around it."""
+        value = feed[self.name]
+        planes = np.moveaxis(value, self.axis, 1).astype(np.float32)
+        height, width = np.rint(scale * np.array(planes.shape[2:])).astype(int).tolist()
+        canvas = np.broadcast_to(planes.mean((2, 3), keepdims=True), planes.shape).copy()
+        for at in np.ndindex(planes.shape[:2]):
+            canvas[at][:height, :width] = Image.fromarray(planes[at]).resize((width, height), Image.Resampling.BICUBIC)
+        return {self.name: np.moveaxis(canvas, 1, self.axis).astype(value.dtype)}
+
     def _zoomed(self, feed: Feed, mirrored: bool, rng: np.random.Generator) -> Feed:
         value = feed[self.name]
         planes = np.moveaxis(value, self.axis, 1)[..., :: -1 if mirrored and self.mirrors else 1].astype(np.float32)

@@ -206,6 +206,19 @@ class Detections(Events):
         same = (p[:, first:].argmax(1) == q[:, first:].argmax(1)) & (self._confidence(q) > 0.8 * _CONFIDENT)
         return np.array([[(same & self._geometry.are_near(before[found], after[found])).sum()], [found.sum()]])
 
+    def found_anywhere(self, original: Feed, value: Array, zoom: float) -> Array:
+        """How many detections some anchor finds again in a picture scaled by `zoom`, and how many there were."""
+        (before, p), (after, q) = self._parts(original[self.name]), self._parts(value)
+        old, new, first = (
+            self._confidence(p) > _CONFIDENT,
+            self._confidence(q) > 0.8 * _CONFIDENT,
+            int(self._objectness),
+        )
+        gaps = np.abs(before[old][:, None, self._head.box] - after[new][:, self._head.box] / zoom)
+        are_near = (gaps < 0.25 * self._geometry.sizes(before[old])[:, None]).all(2)
+        are_same = p[old, first:].argmax(1)[:, None] == q[new, first:].argmax(1)
+        return np.array([(are_near & are_same).any(1).sum(), old.sum()])
+
     def emphasis(self, original: Feed) -> float:
         return float(self._confidence(self._parts(original[self.name])[1]).sum() / self._expected)
 

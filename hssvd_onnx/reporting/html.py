@@ -54,6 +54,7 @@ def _sweep(sweep: Sweep) -> Iterator[str]:
     if met:
         yield _tag("h2", "Trade-off") + chart(sweep.budget, spots, spots) + _table(tables.points(sweep))
     yield from (_tag("p", f"{point.reason}.") for point in sweep.points if point.reason)
+    yield from (_tag("p", f"Note: {note}.") for note in sweep.notes)
     yield _tag("h2", "Each model") * bool(met)
     for share, report in met.items():
         yield f"<details>{_tag('summary', f'--{sweep.budget} {share:g}')}{''.join(_report(report))}</details>"

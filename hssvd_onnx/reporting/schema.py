@@ -1,7 +1,7 @@
 """What `optimize` did, as data. `docs/report.md` describes its JSON form."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
 from hssvd_onnx.drift.results import OutputDrift
@@ -101,6 +101,7 @@ class Sweep:
     points: list[Point]
     best: float | None
     """The least share whose model is within the limits."""
+    notes: list[str] = field(default_factory=list)
 
 
 def to_json(result: "DataclassInstance", **parts: "DataclassInstance") -> str:
