@@ -202,7 +202,39 @@ def detectors() -> Iterator[Task]:
     yield detector("empty-scenes", "nearly all samples show nothing", ssd, from_ssd, draw=seldom)
 
 
+def specks(rng: Rng, count: int, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """Scenes at twice the size, of which a share has one bright pixel somewhere."""
+    images, is_flawed = scenes(rng, count).clean.repeat(2, 2).repeat(2, 3), rng.random(count) < share
+    rows, columns = rng.integers(2, 2 * SIDE - 2, (2, count))
+    images[np.arange(count), :, rows, columns] += 0.2 * is_flawed[:, None]
+    return images + 0.02 * normal(rng, *images.shape), is_flawed
+
+
+def inspector() -> onnx.ModelProto:
+    """Its output is pooled, so it would run on a smaller picture."""
+    net = nn.Sequential(network(2, strided=True), nn.AdaptiveMaxPool2d(1), nn.Flatten())
+
+    def loss(rng: Rng) -> torch.Tensor:
+        images, is_flawed = specks(rng, 16, 0.5)
+        return functional.cross_entropy(net(torch.from_numpy(images)), torch.from_numpy(is_flawed).long())
+
+    return exported(fit(net, loss, 500, 1e-2), {"x": specks(np.random.default_rng(0), 1, 1)[0]})
+
+
+def specks_found(run: Run, rng: Rng) -> float:
+    batches = np.array_split(specks(rng, 3000, 1)[0], 60)
+    return 100 * float(np.mean([run({"x": batch})[0].argmax(1) for batch in batches]))
+
+
 TASKS = [
+    Task(
+        "specks",
+        "a flaw of one pixel in 5% of the samples",
+        "flaws found",
+        inspector,
+        lambda rng: specks(rng, 300, 0.05)[0],
+        specks_found,
+    ),
     segmenter("segmentation", "a class on 0.4% of the pixels", 8.0, lambda z: z.softmax(1)),
     segmenter("faint-class", "bare logits, whose rare class wins by a hair", 1.0, lambda z: z),
     task(
