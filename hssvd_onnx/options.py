@@ -26,6 +26,7 @@ Metric = Callable[[ModelProto], float]
 Rewrite = Callable[[ModelProto], ModelProto]
 """A plain function, or a pass: those can be called in the same way."""
 BUDGETS = "flops", "size", "latency"
+AXES = "rank", "width", "activations", "tokens", "resolution", "depth"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +96,7 @@ class CompressionOptions(ChangeOptions, CutOptions):
     target: str | Target = "cpu"
     dtype: str | None = None
     method: str = "auto"
+    without: Sequence[str] = ()
     ranks: Sequence[int] | None = None
     mse: float | None = None
     alpha: float | None = None
@@ -111,6 +113,8 @@ class CompressionOptions(ChangeOptions, CutOptions):
         super().__post_init__()
         check_dtype(self.dtype, self.target)
         one_of("--weights", self.weights, ("fp16", "keep"))
+        for axis in [self.without] if isinstance(self.without, str) else self.without:
+            one_of("--without", axis, AXES)
         if self.finetune is not None:
             seconds(self.finetune)
         elif self.labels is not None:

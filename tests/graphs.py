@@ -6,7 +6,10 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import numpy_helper
+from scipy.ndimage import zoom
 
+from hssvd_onnx.calibration.trials import Trials
+from hssvd_onnx.compression.budgets import cost_of
 from hssvd_onnx.compression.calibrate import calibrate
 from hssvd_onnx.compression.context import make_context
 from hssvd_onnx.compression.methods import choose_method
@@ -17,6 +20,7 @@ from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.options import CompressionOptions
 from hssvd_onnx.passes import Match
+from hssvd_onnx.passes.restructuring.base import ProbedModel
 from hssvd_onnx.passes.state import RewriteState
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -155,3 +159,67 @@ def detector(classes, size=64):
         stride=32.0,
         **weights,
     )
+
+
+def vit(readout="first", blocks=3, side=24, width=32, batch="N", opset=17):
+    """A vision transformer on patches of 4×4 with two heads. `readout` is how its output reads the tokens."""
+    rng, leads = np.random.default_rng(0), readout in ("first", "both")
+    count = (side // 4) ** 2 + leads
+    body = ["p = Conv<strides=[4,4]>(images, patch) f = Reshape(p, flat) t = Transpose<perm=[0,2,1]>(f)"]
+    body.append("padded = Pad(t, front) x0 = Add(padded, places)" if leads else "x0 = Add(t, places)")
+    weights = {}
+    for n in range(blocks):
+        body.append(f"a{n} = LayerNormalization(x{n}, ones)")
+        for part, order in (("q", "0,2,1,3"), ("k", "0,2,3,1"), ("v", "0,2,1,3")):
+            body.append(f"""{part}{n} = MatMul(a{n}, w{part}{n}) {part}r{n} = Reshape({part}{n}, heads)
+                {part}t{n} = Transpose<perm=[{order}]>({part}r{n})""")
+        body.append(f"""s{n} = MatMul(qt{n}, kt{n}) e{n} = Softmax(s{n}) c{n} = MatMul(e{n}, vt{n})
+            ct{n} = Transpose<perm=[0,2,1,3]>(c{n}) cr{n} = Reshape(ct{n}, joined) o{n} = MatMul(cr{n}, wo{n})
+            y{n} = Add(x{n}, o{n}) b{n} = LayerNormalization(y{n}, ones) h{n} = MatMul(b{n}, up{n}) r{n} = Relu(h{n})
+            d{n} = MatMul(r{n}, down{n}) x{n + 1} = Add(y{n}, d{n})""")
+        weights |= {f"w{part}{n}": rng.standard_normal((width, width)) / width**0.5 / 2 for part in "qkvo"}
+        weights |= {f"up{n}": (width, 4 * width), f"down{n}": rng.standard_normal((4 * width, width)) / width}
+    body.append(f"z = LayerNormalization(x{blocks}, ones)")
+    endings = {
+        "first": "g = Gather<axis=1>(z, zero)",
+        "mean": "g = ReduceMean<axes=[1], keepdims=0>(z)",
+        "both": """l = Gather<axis=1>(z, zero) others = Slice(z, one, end, one)
+            m = ReduceMean<axes=[1], keepdims=0>(others) g = Add(l, m)""",
+        "weighted": "u = Mul(z, by_place) g = ReduceMean<axes=[1], keepdims=0>(u)",
+    }
+    return model(
+        f"""(float[{batch}, 3, {side}, {side}] images) => (float[{batch}, 32] features) {{
+            {" ".join(body)} {endings[readout]} features = MatMul(g, head) }}""",
+        opset,
+        patch=(width, 3, 4, 4),
+        flat=[0, width, -1],
+        front=[0, 1, 0, 0, 0, 0],
+        places=rng.standard_normal((count, width)) / 20,
+        ones=np.ones(width),
+        heads=[-1, count, 2, width // 2],
+        joined=[-1, count, width],
+        zero=0,
+        one=[1],
+        end=[10**6],
+        by_place=rng.random((count, 1)),
+        head=(width, 32),
+        **weights,
+    )
+
+
+def smooth_pictures(count, side=24, seed=0, detail=3):
+    """Each is a few random colours, blended."""
+    coarse = np.random.default_rng(seed).standard_normal((count, 1, 3, detail, detail))
+    return [{"images": zoom(x, (1, 1, side / detail, side / detail), order=1).astype(np.float32)} for x in coarse]
+
+
+def probed(proto, samples, budget="flops", **options):
+    """What a restructuring pass is given."""
+    context = context_of(proto, samples, budget, **options)
+    found = calibrate(context, context.original)
+    trials = Trials(found, context.reference.evaluator)
+    return ProbedModel(**found.fields, trials=trials, cost=cost_of(budget, found.target), is_gated=True)
+
+
+def reasons(restructuring, found):
+    return [x.reason for x in restructuring.find(found) if not isinstance(x, Match)]

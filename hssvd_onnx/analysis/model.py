@@ -96,6 +96,10 @@ class ModelAnalysis:
         pinned = deciding_shapes(self.graph, self.trace, [site.nodes[0] for site in (*self.layers, *sites)])
         return [site for site in sites if site.nodes[0] not in pinned]
 
+    def with_copied_graph(self) -> "ModelAnalysis":
+        """One whose graph may be edited."""
+        return replace(self, graph=self.graph.copy())
+
     def of(self, graph: Graph) -> "ModelAnalysis":
         """The same view of an edited graph."""
         return analyze(graph, self.trace.feed, self.target, self.selection, self.in_int8)

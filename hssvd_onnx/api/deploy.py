@@ -7,6 +7,7 @@ from pathlib import Path
 from hssvd_onnx.api.optimize import OptimizeResult, describe
 from hssvd_onnx.compression import stages
 from hssvd_onnx.compression.context import Context, make_context, read
+from hssvd_onnx.compression.distillation import train
 from hssvd_onnx.compression.methods import choose_method
 from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.drift.results import excess, over_limit
@@ -74,7 +75,7 @@ def _compress_and_build(
     search = stages.prepare_search(context, whole) if stages.needs_compression(context, whole, share) else None
     for room in (left, left / 3, 0) if context.searches else (1,):
         model = stages.compress(context, whole, search, share, room) if search and room else whole
-        stored = stages.store(context, stages.train(context, model))
+        stored = stages.store(context, train(context, model))
         context.gate.require(stored.verdict)
         if whole_build and not (model.teacher or stored.model.training):
             return stored, whole_build

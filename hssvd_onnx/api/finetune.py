@@ -54,7 +54,11 @@ def run(arguments: FinetuneArguments) -> FinetuneResult:
         data.require(MIN_SAMPLES, "training")
         analysis = analyze(student, data.first, Cpu(), arguments.selection)
         analysis.check_globs()
-        trained, training = train(reference.graph, analysis, evaluator, data, arguments, seconds(arguments.time))
+        trained, training, checkpoints = train(
+            reference.graph, analysis, evaluator, data, arguments, seconds(arguments.time)
+        )
+        for path in checkpoints:
+            path.unlink(missing_ok=True)
         before, after = (evaluator.measure(evaluator.open(graph)) for graph in (student, trained))
     if arguments.max_drift:
         check_limits(after)

@@ -7,6 +7,7 @@ from onnx import ModelProto
 
 from hssvd_onnx.compression import stages
 from hssvd_onnx.compression.context import Context, make_context, read
+from hssvd_onnx.compression.distillation import train
 from hssvd_onnx.compression.methods import Method, choose_method
 from hssvd_onnx.compression.methods.auto import Alone
 from hssvd_onnx.compression.quantization import choose_precisions
@@ -15,7 +16,7 @@ from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.io import stored_bytes
 from hssvd_onnx.options import OptimizeArguments
-from hssvd_onnx.passes import LossyPass, PassResult
+from hssvd_onnx.passes import LossyPass, PassResult, RestructuringPass
 from hssvd_onnx.passes.base import Model, Work
 from hssvd_onnx.passes.lossy import OptimizingPass
 from hssvd_onnx.reporting.build import build_report
@@ -51,7 +52,7 @@ def run_stages(arguments: OptimizeArguments, method: Method) -> tuple[Context, S
     if stages.needs_compression(context, model, arguments.share):
         search = stages.prepare_search(context, model)
         model = stages.compress(context, model, search, arguments.share)
-    model = stages.train(context, model)
+    model = train(context, model)
     stored = stages.store(context, model)
     context.gate.require(stored.verdict)
     return context, stored
@@ -67,13 +68,17 @@ def run_alone(alone: OptimizingPass[Model, Work], arguments: OptimizeArguments) 
     """Our recipe, with one pass in place of its own."""
     if arguments.method != "auto":
         raise UsageError(f"the pass {alone.name} takes the place of a method: give method= to `optimize`")
-    if not isinstance(alone, LossyPass):
+    lossy = alone if isinstance(alone, LossyPass | RestructuringPass) else None
+    if not lossy:
         arguments = replace(arguments, method=alone.name, dtype=arguments.dtype or "i8")
     method = choose_method(arguments, arguments.budget_name)
     with limit_threads(arguments.threads):
-        _, stored = run_stages(arguments, Alone(method, alone) if isinstance(alone, LossyPass) else method)
+        _, stored = run_stages(arguments, Alone(method, lossy) if lossy else method)
     layers = describe_layers(stored.model)
-    reasons = {x.name: x.reason if isinstance(alone, LossyPass) else x.float_reason for x in layers}
+    reasons = {x.name: x.reason if lossy else x.float_reason for x in layers}
+    if isinstance(alone, RestructuringPass):
+        changed = (name for change in stored.model.changes for name in change.layers)
+        reasons = {**stored.model.left_alone, **dict.fromkeys(changed, "")}
     return PassResult(
         model=stored.graph.to_model(),
         changed=[name for name, reason in reasons.items() if not reason],

@@ -11,6 +11,7 @@ from onnx import ModelProto
 from hssvd_onnx.api.optimize import describe
 from hssvd_onnx.compression import stages
 from hssvd_onnx.compression.context import make_context, read
+from hssvd_onnx.compression.distillation import train
 from hssvd_onnx.compression.methods import choose_method
 from hssvd_onnx.compression.quantization import choose_precisions
 from hssvd_onnx.compression.smaller_pictures import smaller_picture
@@ -78,7 +79,7 @@ def run(arguments: SweepArguments) -> Sweep:
                 points.append(Point(share, None, None, str(error)))
                 advice = advice or smaller_picture(context, share, None)
                 continue
-            stored = stages.store(context, stages.train(context, model))
+            stored = stages.store(context, train(context, model))
             result = describe(context, stored, in_sweep=True)
             advice = advice or smaller_picture(context, share, stored.graph)
             if paths:

@@ -123,6 +123,10 @@ class MethodFlags:
     method: Annotated[
         str, _option("Method", "auto, or another in docs/methods.md, such as narrow or hssvd.", "NAME")
     ] = "auto"
+    without: Annotated[
+        str | None,
+        _option("Method", "Axes to leave alone: rank, width, activations, tokens, resolution, depth.", "NAME,..."),
+    ] = None
     ranks: Annotated[str | None, _option("Method", "Ranks for hssvd, kcpstack or htt.", "R,RA,RB")] = None
     mse: Annotated[float | None, _option("Method", "For hssvd, the mean squared error of each weight.", "E")] = None
     alpha: Annotated[float | None, _option("Method", "For htt, the share of outputs that stays dense: 0.25.", "F")] = (
@@ -147,6 +151,7 @@ class MethodFlags:
         return replace(
             options,
             method=self.method,
+            without=() if self.without is None else [name.strip() for name in self.without.split(",")],
             ranks=None if self.ranks is None else numbers("--ranks", self.ranks, int),
             mse=self.mse,
             alpha=self.alpha,

@@ -25,6 +25,8 @@ def optimized(report: Report, path: Path, judged: bool = True) -> None:
     """Unless `judged`, the drift and the precisions are left to the export's summary."""
     _table(*tables.totals(report))
     _drifts(report.outputs if judged else [], report.held_out)
+    if any(axis.changes for axis in report.axes):
+        _table(*tables.axes(report))
     if report.training:
         _line(tables.trained(report.training))
     forms = Counter(layer.form for layer in report.layers)

@@ -247,6 +247,10 @@ class Allocator:
         """Plans on both sides of this one."""
         return [self._at(plan.rate * factor) for factor in np.geomspace(1 / 64, 64, 13)]
 
+    def curve(self) -> list[Plan]:
+        """Plans from one that saves nothing to the one that saves most."""
+        return [self._at(rate) for rate in (self._rates[0], *np.geomspace(0.1, 1e4, 21) / self._price, self._rates[1])]
+
     def contenders(self, plan: Plan) -> Iterator[Choice]:
         """For each form, the option that changes something and is nearest to being chosen, if it is near at all."""
         widths = self._full | {curve: option for curve, option in plan.choices if isinstance(curve, WidthCandidates)}

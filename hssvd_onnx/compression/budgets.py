@@ -38,6 +38,11 @@ def spent(budget: str, analysis: ModelAnalysis, target: Target) -> float:
     return total(cost_of(budget, target), [*analysis.ops.values(), *analysis.conversions])
 
 
+def time_saved(before: ModelAnalysis, after: ModelAnalysis) -> float:
+    """Estimated microseconds."""
+    return spent("latency", before, before.target) - spent("latency", after, after.target)
+
+
 def objectives(budget: str, analysis: ModelAnalysis, target: Target, seeks_speed: bool) -> list[Objective]:
     """The objective to use, and then the one to fall back on if that can't meet the budget."""
     cost, time = cost_of(budget, target), timer(target)

@@ -34,7 +34,7 @@ class PrecisionSearch:
         self._context, self._model, self._evaluator = context, model, context.reference.evaluator
         self._seed, self._progress = context.options.seed, context.options.progress
         self._wide, self._tight = measure_ranges(model.analysis, kernels, self._evaluator, self._seed, self._progress)
-        self._choice, self._is_last = PrecisionChoice(model.analysis, kernels), not context.method.lossy_passes()
+        self._choice, self._is_last = PrecisionChoice(model.analysis, kernels), not context.method.is_lossy
         self._price = self._choice.time(kernels) * (_LEAST_PRICE if self._is_last else _PRICE)
 
     def within(self, room: float) -> Quantized | None:

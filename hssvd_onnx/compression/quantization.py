@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.quantized import quantized_nodes
+from hssvd_onnx.compression.budgets import time_saved
 from hssvd_onnx.compression.context import Context
 from hssvd_onnx.compression.precision_search import PrecisionSearch
-from hssvd_onnx.compression.working import Quantized, WorkingModel, apply_exact
+from hssvd_onnx.compression.working import Contribution, Quantized, WorkingModel, apply_exact
 from hssvd_onnx.drift.rounding import relative_change
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.passes import ExactPass, Skip
@@ -64,7 +65,12 @@ def choose_precisions(context: Context, model: WorkingModel, room: float = 1) ->
     if quantized is None:
         model = replace(model, float_reasons=reasons)
         return model.noting(f"the model stays in floating point, because {why_float(model)}")
-    return _in_int8(prepared, quantized, reasons)
+    result, evaluator = _in_int8(prepared, quantized, reasons), context.reference.evaluator
+    saved, drift = (
+        time_saved(model.analysis, result.analysis),
+        quantized.limit_ratio * (evaluator.allowance if evaluator else 0),
+    )
+    return replace(result, contributions=(*result.contributions, Contribution("precision", [], saved, drift)))
 
 
 def why_float(model: WorkingModel) -> str:

@@ -10,6 +10,8 @@ import numpy as np
 
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.op_shapes import count_parameters
+from hssvd_onnx.arrays import Array
+from hssvd_onnx.calibration.trials import Trials
 from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.allocator import Allocator, Objective, Plan
 from hssvd_onnx.compression.context import Context
@@ -32,6 +34,9 @@ _log = logging.getLogger(__name__)
 _CORRECTIONS, _REBUILDS = 6, 3
 _AIM = 0.985
 """A timed budget is aimed at a little short, for the noise in the next timing."""
+_LIKELY = 0.75
+"""Where other axes can help, ranks and widths are likely to make this share of the saving."""
+_MEASURED_SAMPLES, _TINY = 64, 1e-12
 _SOUGHT, _CLOSE_ENOUGH = 0.92, 0.8
 """A search for the drift limit aims at the first share of it, and ends at a model that uses the second."""
 
@@ -73,13 +78,15 @@ class Search:
         self.proposed, self.calibrated, self.curves = proposed, proposed.model, proposed.candidates
         self._method, self._original = context.method, context.original
         self._seed, self._progress = context.options.seed, context.options.progress
-        self._probes, self._hurried = None, False
+        self.trials, self._probes, self._hurried = None, None, False
         self._predicted_per_goal = 1.0
         """What the last search for a limit found, from which the next one starts."""
+        self._measured: list[tuple[float, float]] = []
         self._allocators: dict[str, list[Allocator]] = {}
         evaluator = context.reference.evaluator
         if evaluator and self.calibrated.samples and self._method.learns == "gradients":
-            self._probes = SensitivityProbes(self.calibrated, self.curves, evaluator)
+            self.trials = Trials(self.calibrated, evaluator)
+            self._probes = SensitivityProbes(self.calibrated, self.curves, self.trials)
         else:
             for curve in self.curves:
                 curve.drift = curve.drift / max(curve.energy, 1e-30)
@@ -91,6 +98,56 @@ class Search:
             self._probe(allocator, partial(allocator.saving, now - share * whole), rounds=1)
         self._hurried = True
 
+    def inherit(self, earlier: "Search") -> None:
+        """Go on from a search of the same model, before it was restructured."""
+        self._hurried, self._measured = earlier._hurried, earlier._measured
+        if self._probes and earlier._probes:
+            self._probes.inherit(earlier._probes)
+
+    def share_of_now(self, budget: str, share: float) -> float:
+        """A share of what the original costs, as one of what this model does."""
+        whole, now = self._spent(budget)
+        return share * whole / now
+
+    def curve(self, share: float | None = None, drift: float = 0) -> tuple[Array, Array]:
+        """The shares of this model's cost that plans keep, and their drifts, best known near this `share` or `drift`.
+
+        Probes of single layers miss what a refit wins back, and how errors compound, so two whole plans are built.
+        """
+        budget = self._method.saves
+        allocator, now = self._allocators_for(budget)[0], self._spent(budget)[1]
+
+        def likely() -> Plan:
+            if share is None:
+                return allocator.within(drift)
+            return allocator.saving(min(1 - share, allocator.most_saved() / now) * _LIKELY * now)
+
+        if not self._measured:
+            self._probe(allocator, likely, rounds=1)
+            self._measured = [self._measure(plan) for plan in (allocator.saving(likely().saved / 2), likely())]
+        points = {max(1 - plan.saved / now, 1e-3): plan.drift for plan in allocator.curve()[::-1]} | {1.0: 0.0}
+        shares = np.array(sorted(points, reverse=True))
+        return shares, np.maximum.accumulate(self._corrected(np.array([points[share] for share in shares])))
+
+    def _corrected(self, drifts: Array) -> Array:
+        predicted, measured = np.log(np.sort(self._measured or [(1, 1)], 0)).T
+        return np.asarray(drifts * np.exp(np.interp(np.log(drifts + _TINY), predicted, measured - predicted)))
+
+    def drifts(self, plan: Plan) -> tuple[float, float]:
+        """What a plan's widths, and then its ranks, are expected to add."""
+        widths = sum(curve.drift[option] for curve, option in plan.choices if isinstance(curve, WidthCandidates))
+        scale = float(self._corrected(np.array(plan.drift))) / max(plan.drift, _TINY)
+        return float(widths * scale), float((plan.drift - widths) * scale)
+
+    def _measure(self, plan: Plan) -> tuple[float, float]:
+        """Its predicted drift, and that of a hurried build."""
+        if not (self.trials and plan.drift):
+            return _TINY, _TINY
+        graph = self.build(plan, hurried=True)
+        loss = float(self.trials.losses(graph, graph.inputs[0].name, _MEASURED_SAMPLES).mean())
+        _log.info("a plan with a predicted drift of %.3g has %.3g", plan.drift, loss)
+        return plan.drift, loss + _TINY
+
     def to_budget(self, budget: str, share: float) -> Outcome:
         """The least drift that keeps at most this share of what the original costs."""
         timed, (whole, now) = self._is_timed(budget), self._spent(budget)
@@ -100,8 +157,6 @@ class Search:
                 return self._timed_share(self.build(plan, refit=False))
             return self._parameters(plan) / whole if budget == "size" else (now - plan.saved) / whole
 
-        if timed:  # the cost model doesn't know what the runtime would have done to the original by itself
-            whole = now / self._timed_share(self.calibrated.graph)
         for allocator in self._allocators_for(budget):
             needed = now - share * whole
             if not self._hurried and (timed or allocator.most_saved() >= needed):
@@ -146,8 +201,7 @@ class Search:
         isn't proportional to the drift, is followed in smaller steps. A retry settles for less of the limit.
         """
         budget = self._method.saves
-        objective = budgets.objectives(budget, self.calibrated, self.calibrated.target, self._method.seeks_speed)[0]
-        allocator = Allocator(self.curves, objective)
+        allocator = self._allocators_for(budget)[0]
         asked, goal = goal, goal * self._predicted_per_goal
         self._probe(allocator, lambda: allocator.within(goal))
         best, trials, stride = None, list[tuple[float, float]](), 4 if noisy else 50
@@ -172,7 +226,7 @@ class Search:
             self._predicted_per_goal = best.plan.drift / asked
         return best
 
-    def build(self, plan: Plan, refit: bool = True) -> Graph:
+    def build(self, plan: Plan, refit: bool = True, hurried: bool = False) -> Graph:
         calibrated = self.calibrated
         state = RewriteState.of(calibrated.graph, calibrated.sites)
         place = {site.name: index for index, site in enumerate(calibrated.sites)}
@@ -180,7 +234,9 @@ class Search:
             plan.choices, key=lambda choice: (not isinstance(choice[0], WidthCandidates), place[choice[0].names[0]])
         )
         first = min((place[curve.names[0]] for curve, _ in choices if not isinstance(curve, Whole)), default=len(place))
-        fitter = Refit(calibrated, state, self._seed, self._hurried) if refit and self._probes else None
+        if calibrated.teacher:  # any layer may have something to make up for
+            first = 0
+        fitter = Refit(calibrated, state, self._seed, hurried or self._hurried) if refit and self._probes else None
         for curve, option in track(choices, "refitting" if fitter else "rewriting", self._progress):
             if place[curve.names[0]] >= first:
                 with state.graph.rewriting(curve.names):
@@ -210,17 +266,22 @@ class Search:
         return timed_share(self._original, graph)
 
     def _is_timed(self, budget: str) -> bool:
-        return budget == "latency" and self.calibrated.capabilities.is_this_machine
+        return budget == self._method.budget == "latency" and self.calibrated.capabilities.is_this_machine
 
     def _target(self, budget: str) -> Target:
         return self._timed_target if self._is_timed(budget) else self.calibrated.target
 
     def _spent(self, budget: str) -> list[float]:
         """By the original, and after the exact rewrites."""
-        return [
-            max(budgets.spent(budget, analysis, self._target(budget)), 1e-9)
-            for analysis in (self._original, self.calibrated)
-        ]
+        whole, now = (
+            max(budgets.spent(budget, x, self._target(budget)), 1e-9) for x in (self._original, self.calibrated)
+        )
+        # The cost model doesn't know what the runtime would have done to the original by itself.
+        return [now / self._own_timed_share if self._is_timed(budget) else whole, now]
+
+    @cached_property
+    def _own_timed_share(self) -> float:
+        return self._timed_share(self.calibrated.graph)
 
     def _parameters(self, plan: Plan) -> int:
         """Those of the plan's graph, and the biases that a refit may add to it."""

@@ -7,40 +7,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hssvd_onnx.arrays import Array, Feed
-from hssvd_onnx.calibration.activations import ActivationCache
+from hssvd_onnx.arrays import Array
 from hssvd_onnx.calibration.model import CalibratedModel
+from hssvd_onnx.calibration.trials import Trials
 from hssvd_onnx.compression.allocator import Choice
-from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.passes.candidates import Candidates, WidthCandidates
 from hssvd_onnx.passes.state import RewriteState
 from hssvd_onnx.system.progress import Progress, track
-from hssvd_onnx.system.threads import parallel
 
 MAX_PROBES = 96
 """In one round. A probe runs the rest of the model, so probing every layer of a deep one would be quadratic."""
-_MACS, _NODES = 3e10, 1e5
-"""Each probe runs on as many samples as both of these buy, within the bounds below."""
-_SAMPLES = 16, 96
-_MORE, _MOST_SAMPLES = 4, 128
-"""A probe whose loss comes from rare samples may cost this many times more, up to that many samples."""
+_MORE = 4
+"""A probe whose loss comes from rare samples may cost this many times more."""
 _FLOOR = 1e-12
 _NEAR = 0.7
 """A probe speaks for options whose predicted drift is within this logarithm of its own."""
 
 
 class SensitivityProbes:
-    def __init__(self, calibrated: CalibratedModel, curves: Sequence[Candidates], evaluator: DriftEvaluator) -> None:
-        ops = calibrated.ops
-        remaining = np.cumsum([op.macs for op in ops.values()][::-1])[::-1] + 1
-        self._remaining = dict(zip(ops, remaining.tolist(), strict=True))
-        """The MACs from each node to the end."""
-        self._usual = int(np.clip(min(_MACS / remaining[0], _NODES / len(ops)), *_SAMPLES))
-        self._samples = calibrated.samples[: -_MOST_SAMPLES - 1 : -1]  # the statistics came from the first ones
-        self._calibrated, self._evaluator = calibrated, evaluator
+    def __init__(self, calibrated: CalibratedModel, curves: Sequence[Candidates], trials: Trials) -> None:
+        self._calibrated, self._runs = calibrated, trials
         self._predicted = {curve: curve.drift for curve in curves if curve.drift.any()}
-        self._originals: list[Feed] = []
-        self._trials: list[tuple[Candidates, float, Array]] = []
+        self._trials: list[tuple[Candidates, int, Array]] = []
         self._points: dict[Candidates, list[tuple[float, float]]] = {}
         """The logarithms of predicted and measured drift."""
         self._place = {layer.name: place for place, layer in enumerate(calibrated.sites)}
@@ -51,19 +39,11 @@ class SensitivityProbes:
         Pruning picks the channels that were quiet in the statistics. Where those saw fewer rows than there are
         channels, as at a class token, many are quiet by chance and fire on a rare new sample.
         """
-        statistics, count = self._calibrated.statistics.layers, self._usual
+        statistics, count = self._calibrated.statistics.layers, self._runs.usual
         readers = [x for x in curve.layers if isinstance(curve, WidthCandidates) and x.name in curve.readers]
         if any(statistics[x.name].rows < x.strip for x in readers):
-            affordable = min(_MACS / self._remaining[curve.layers[0].nodes[0]], _NODES / len(self._remaining))
-            count = max(count, int(_MORE * affordable))
-        return min(count, len(self._samples))
-
-    def _run_original(self, count: int) -> None:
-        """A probe measures what one change adds, so it leaves out whatever an earlier stage has lost."""
-        if count > len(self._originals):
-            model, evaluator = self._calibrated, self._evaluator
-            session = evaluator.open(model.graph) if model.teacher else evaluator.session
-            self._originals += parallel(session, self._samples[len(self._originals) : count])
+            count = max(count, int(_MORE * self._runs.affordable(curve.layers[0].nodes[0])))
+        return count
 
     def probe(self, choices: Sequence[Choice], progress: Progress) -> None:
         """Measure the choices that earlier probes don't cover, and correct every curve."""
@@ -72,18 +52,27 @@ class SensitivityProbes:
             wanted = [
                 wanted[index] for index in np.sort(np.random.default_rng(0).permutation(len(wanted))[:MAX_PROBES])
             ]
-        self._run_original(max(map(self._count, (curve for curve, _ in wanted)), default=0))
-        cache = ActivationCache(self._calibrated.graph, self._samples)
         for curve, option in track(wanted, "probing", progress):
-            count = self._count(curve)
-            cache.advance([curve.layers[0].input], max(count, len(cache.states)))
             state = RewriteState.of(self._calibrated.graph, self._calibrated.sites)
             curve.build(state, option, None)
-            outputs = cache.run(state.graph, self._evaluator.watched(state.graph), count)
-            losses = np.maximum(list(map(self._evaluator.loss, self._samples, self._originals, outputs)), _FLOOR)
-            self._trials.append((curve, float(np.log(self._predicted[curve][option])), losses))
+            losses = np.maximum(self._runs.losses(state.graph, curve.layers[0].input, self._count(curve)), _FLOOR)
+            self._trials.append((curve, option, losses))
+        self._runs.rest()
+        self._correct()
+
+    def inherit(self, earlier: "SensitivityProbes") -> None:
+        """Take over what was measured for the same options before the model was restructured."""
+        own = {(curve.form, curve.names, curve.ranks.tobytes()): curve for curve in self._predicted}
+        for other, option, losses in earlier._trials:
+            curve = own.get((other.form, other.names, other.ranks.tobytes()))
+            if curve and self._predicted[curve][option] > _FLOOR:
+                self._trials.append((curve, option, losses))
+        self._correct()
+
+    def _correct(self) -> None:
         self._points = {}
-        for (curve, level, _), loss in zip(self._trials, _pooled([trial[2] for trial in self._trials]), strict=True):
+        for (curve, option, _), loss in zip(self._trials, _pooled([trial[2] for trial in self._trials]), strict=True):
+            level = float(np.log(self._predicted[curve][option]))
             self._points.setdefault(curve, []).append((level, float(np.log(loss))))
         for curve, predicted in self._predicted.items():
             curve.drift = predicted * np.exp(self._correction(curve, np.log(np.maximum(predicted, _FLOOR))))

@@ -4,31 +4,40 @@ Whatever came before it, a stage is fitted to the user's original and judged aga
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
+from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.compression import budgets
+from hssvd_onnx.compression.allocator import Plan
 from hssvd_onnx.compression.calibrate import calibrate
 from hssvd_onnx.compression.context import Context
+from hssvd_onnx.compression.distillation import FIRST_CUT, alternates, train_between
 from hssvd_onnx.compression.gate import AccuracyGate, Verdict
 from hssvd_onnx.compression.proposals import propose_all
 from hssvd_onnx.compression.quantization import quantize
+from hssvd_onnx.compression.restructuring import Restructuring
 from hssvd_onnx.compression.search import Outcome, Search, timed_share
-from hssvd_onnx.compression.working import Compression, Quantized, WorkingModel, apply_exact
+from hssvd_onnx.compression.working import Compression, Contribution, Quantized, WorkingModel, apply_exact
+from hssvd_onnx.errors import BudgetError
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.options import seconds
-from hssvd_onnx.passes import ExactPass, LossyPass
+from hssvd_onnx.passes import ExactPass, LossyPass, WidthCandidates
 from hssvd_onnx.passes.exact.base import FunctionPass
 from hssvd_onnx.passes.float16 import StoreFloat16, has_float16_weights
+from hssvd_onnx.passes.restructuring.base import Change
 from hssvd_onnx.passes.whole import Whole
 from hssvd_onnx.targets.timing import LEAST_SPEEDUP, own_share
-from hssvd_onnx.training import entry
 
 _log = logging.getLogger(__name__)
 _LEAST_ROOM = 0.1
 _BESIDE_BOTTLENECKS = 0.8
 """The tensors between factors will be rounded too, which leaves about this share of the room to the factors."""
+_FIRST_GOAL, _RESTRUCTURINGS, _MOST_RESTRUCTURED, _NEAR = 0.6, 3, 0.95, 0.75
+"""The first plan over all axes is predicted at this share of the room. There are so many builds of its changes, which
+may use so much of the room, and which end once their drift is this near to the prediction."""
 _ROUNDING_ADDS = 1.05
 """A model that is over its limit anyway may drift this much further for float16 weights."""
 
@@ -40,6 +49,7 @@ class PreparedSearch:
     search: Search
     quantized: Quantized | None
     """The whole model in int8, if it is to be in that."""
+    restructuring: Restructuring
 
 
 @dataclass(frozen=True)
@@ -68,7 +78,7 @@ def _finishing(context: Context) -> Sequence[ExactPass]:
 def needs_compression(context: Context, model: WorkingModel, share: float | None) -> bool:
     """Whether anything lossy is both allowed and wanted. `share` is that of the budget, if there is one."""
     budget, analysis = context.method.budget, model.analysis
-    if not context.method.lossy_passes():
+    if not context.method.is_lossy:
         return False
     if budget is None or share is None:
         return context.method.fixes_ranks or (context.searches and _room(model) > _LEAST_ROOM)
@@ -90,59 +100,163 @@ def prepare_search(context: Context, model: WorkingModel) -> PreparedSearch:
     """Gather the statistics and the candidates. That is costly, and serves any number of budgets."""
     quantized, model = model.quantized, apply_exact(context, model, context.method.preparing_passes())
     calibrated = calibrate(context, model.analysis, model.teacher)
-    return PreparedSearch(model, Search(context, propose_all(context, calibrated)), quantized)
+    search = Search(context, propose_all(context, calibrated))
+    return PreparedSearch(model, search, quantized, Restructuring(context, search))
+
+
+def _prepare_again(context: Context, prepared: PreparedSearch, changed: WorkingModel) -> PreparedSearch:
+    """Other activations or positions have other statistics."""
+    again = prepare_search(context, replace(changed, quantized=prepared.quantized))
+    again.search.inherit(prepared.search)
+    return again
 
 
 def compress(
     context: Context, model: WorkingModel, prepared: PreparedSearch, share: float | None, room: float = 1
 ) -> WorkingModel:
     """Choose and build the lossy rewrites: for the budget's `share`, or else to use the share `room` of the limits."""
+    return replace(_compressed(context, model, prepared, share, room), left_alone=prepared.restructuring.skipped)
+
+
+def _compressed(
+    context: Context, model: WorkingModel, prepared: PreparedSearch, share: float | None, room: float
+) -> WorkingModel:
     search, method = prepared.search, context.method
     if method.budget and share is not None:
-        return _built(context, prepared, search.to_budget(method.budget, share))
+        if alternates(context):
+            prepared = _cut_and_trained(context, prepared, method.budget, share)
+        return _to_budget(context, prepared, method.budget, share)
     if method.fixes_ranks:
         return _built(context, prepared, outcome) if (outcome := search.to_ranks()) else model
     if not (lossy := _within_limits(context, prepared, room * _room(model))):
         return model
     if method.seeks_speed and (speedup := _speedup(model, lossy)) < LEAST_SPEEDUP:
-        assert lossy.compression
-        choices = lossy.compression.outcome.plan.choices
-        layers = dict.fromkeys(name for x, _ in choices if not isinstance(x, Whole) for name in x.names)
+        choices = lossy.compression.outcome.plan.choices if lossy.compression else ()
+        parts = [*(x.layers for x in lossy.changes), *(x.names for x, _ in choices if not isinstance(x, Whole))]
+        layers = dict.fromkeys(name for part in parts for name in part)
         state = "only quantized, since a smaller" if model.quantized else "exact, since a lossy"
         note = f"the model is {state} one within the limit was only {speedup:.2f} times as fast"
         return replace(model, undone=(*model.undone, *layers)).noting(note)
     return lossy
 
 
+def _cut_and_trained(context: Context, prepared: PreparedSearch, budget: str, share: float) -> PreparedSearch:
+    """A model that has recovered from most of the cut takes the rest better than one that is cut all at once."""
+    now = 1 / prepared.search.share_of_now(budget, 1)
+    first = _to_budget(context, replace(prepared, quantized=None), budget, now - FIRST_CUT * (now - share))
+    return prepare_search(context, replace(train_between(context, first), quantized=prepared.quantized))
+
+
+def _to_budget(context: Context, prepared: PreparedSearch, budget: str, share: float) -> WorkingModel:
+    """Where ranks and widths can't do their part after all, the other axes are asked for more."""
+    search, restructuring = prepared.search, prepared.restructuring
+    if not restructuring.groups:
+        return _built(context, prepared, search.to_budget(budget, share))
+    aim = search.share_of_now(budget, share)
+    curve, failures = search.curve(share=aim), list[BudgetError]()
+    for changes in dict.fromkeys(restructuring.for_share(aim * less, curve) for less in (1, 0.92, 0.8, 1e-3)):
+        changed = (
+            _prepare_again(context, prepared, restructuring.apply(prepared.model, changes)) if changes else prepared
+        )
+        try:
+            return _built(context, changed, changed.search.to_budget(budget, share))
+        except BudgetError as error:
+            _log.info("with %d changes, %s", len(changes), error)
+            failures.append(error)
+    raise failures[-1]
+
+
 def _within_limits(context: Context, prepared: PreparedSearch, room: float) -> WorkingModel | None:
+    changed, used = _restructured(context, prepared, room)
+    if changed and (lossy := _cut(context, _prepare_again(context, prepared, changed), room, used)):
+        return lossy
+    if changed and _holds(alone := _requantized(context, prepared, changed)):
+        return alone
+    return _cut(context, prepared, room, 0)
+
+
+def _restructured(context: Context, prepared: PreparedSearch, room: float) -> tuple[WorkingModel | None, float]:
+    """The model with its changes' part of the room used, and that part. Each build corrects the scale of the drift."""
+    evaluator, restructuring = context.reference.evaluator, prepared.restructuring
+    best: tuple[WorkingModel | None, float] = None, 0
+    if not (evaluator and restructuring.groups):
+        return best
+    goal, tried = _FIRST_GOAL * room * evaluator.allowance, [tuple[Change, ...]()]
+    curve = prepared.search.curve(drift=goal)
+    while (changes := restructuring.for_drift(goal, curve)) not in tried and len(tried) <= _RESTRUCTURINGS:
+        tried.append(changes)
+        model = restructuring.apply(prepared.model, changes)
+        used, part = context.gate(model.graph).limit_ratio, sum(change.drift for change in changes) / goal
+        _log.info("changes with %.2g of the predicted drift use %.3g of a room of %.3g", part, used, room)
+        error = _MOST_RESTRUCTURED * room * part / max(used, 1e-9)
+        if used <= _MOST_RESTRUCTURED * room:
+            best = model, max(used, 0)
+            if _NEAR < error < 1 / _NEAR:
+                break
+        goal *= float(np.clip(error if used <= _MOST_RESTRUCTURED * room else min(error, 0.85), 0.1, 3))
+    return best
+
+
+def _cut(context: Context, prepared: PreparedSearch, room: float, used: float) -> WorkingModel | None:
     """The search builds in floating point. If rounding then adds more than it did before, there is another."""
     evaluator, noisy = context.reference.evaluator, bool(context.options.max_drop)
     assert evaluator
     for attempt in range(3):
-        check = partial(_share_of, context.gate, room)
-        outcome = prepared.search.to_limit(room * evaluator.allowance, check, noisy, is_retry=attempt > 0)
+        check = partial(_share_of, context.gate, room, used)
+        outcome = prepared.search.to_limit((room - used) * evaluator.allowance, check, noisy, is_retry=attempt > 0)
         if outcome is None:
             break
-        lossy = _built(context, prepared, outcome)
-        if not lossy.quantized or lossy.quantized.limit_ratio <= 1:
+        if _holds(lossy := _built(context, prepared, outcome)):
             return lossy
-        room = max(0.9 * room + 1 - lossy.quantized.limit_ratio, room / 4)
+        assert lossy.quantized
+        room = max(0.9 * room + 1 - lossy.quantized.limit_ratio, used + (room - used) / 4)
     return None
 
 
-def _share_of(gate: AccuracyGate, room: float, graph: Graph) -> float:
-    return gate(graph).limit_ratio / room
+def _holds(model: WorkingModel) -> bool:
+    """Whether a model that is within its room in floating point is within the limits as it will run."""
+    return not model.quantized or model.quantized.limit_ratio <= 1
+
+
+def _share_of(gate: AccuracyGate, room: float, used: float, graph: Graph) -> float:
+    """Of the room that was left. A refit may win back some of what was used."""
+    return max((gate(graph).limit_ratio - used) / (room - used), used / 10)
 
 
 def _built(context: Context, prepared: PreparedSearch, outcome: Outcome) -> WorkingModel:
     model = prepared.model
+    analysis = model.analysis.of(outcome.graph)
     lossy = replace(
         model,
-        analysis=model.analysis.of(outcome.graph),
+        analysis=analysis,
+        contributions=(*model.contributions, *_contributions(prepared.search, outcome.plan, analysis)),
         teacher=model.teacher or model.analysis,
         compression=Compression(prepared.search.proposed, outcome),
         quantized=None,
     )
+    return _requantized(context, prepared, lossy)
+
+
+def _contributions(search: Search, plan: Plan, result: ModelAnalysis) -> Iterator[Contribution]:
+    """Widths come first, and ranks save the rest."""
+    widths = [(curve, option) for curve, option in plan.choices if isinstance(curve, WidthCandidates)]
+    ranks = [curve for curve, _ in plan.choices if not isinstance(curve, WidthCandidates | Whole)]
+    before = search.calibrated
+    narrowed = result if not ranks else before
+    if widths and ranks:
+        narrowed = before.of(search.build(replace(plan, choices=tuple(widths)), refit=False))
+    drifts = search.drifts(plan)
+    if widths:
+        names = {name for curve, _ in widths for name in curve.names}
+        yield Contribution(
+            "width", ["a layer was narrowed"] * len(names), budgets.time_saved(before, narrowed), drifts[0]
+        )
+    if ranks:
+        count = sum(len(curve.names) for curve in ranks)
+        yield Contribution("rank", ["a layer was factorized"] * count, budgets.time_saved(narrowed, result), drifts[1])
+
+
+def _requantized(context: Context, prepared: PreparedSearch, lossy: WorkingModel) -> WorkingModel:
     lossy = apply_exact(context, lossy, _finishing(context))
     return quantize(context, lossy, chosen) if (chosen := prepared.quantized) else lossy
 
@@ -155,23 +269,6 @@ def _speedup(before: WorkingModel, after: WorkingModel) -> float:
         kept = new / old if old else 1
     _log.info("the lossy model takes %.3g of the time", kept)
     return 1 / max(kept, 1e-3)
-
-
-def train(context: Context, model: WorkingModel) -> WorkingModel:
-    """Distil the original into the model, if that was asked for."""
-    reference, options = context.reference, context.options
-    if options.finetune is None:
-        return model
-    if not (model.teacher or model.quantized):
-        return model.noting("nothing was trained, since the model is exact")
-    assert reference.evaluator and reference.all_data
-    student = model.analysis.of(model.quantized.graph) if model.quantized else model.analysis
-    graph, report = entry.train(
-        reference.graph, student, reference.evaluator, reference.all_data, options, seconds(options.finetune)
-    )
-    if model.quantized:
-        return replace(model, quantized=replace(model.quantized, graph=graph), training=report)
-    return replace(model, analysis=model.analysis.of(graph), training=report)
 
 
 def store(context: Context, model: WorkingModel) -> StoredModel:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.compression.context import Context
@@ -13,6 +14,7 @@ from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.passes import ExactPass
 from hssvd_onnx.passes.quantization.kernels import Kernel
 from hssvd_onnx.passes.quantization.npu_writer import MixedPrecision
+from hssvd_onnx.passes.restructuring.base import Change
 from hssvd_onnx.training.report import TrainingReport
 
 
@@ -37,19 +39,38 @@ class Quantized:
 
 
 @dataclass(frozen=True)
+class Contribution:
+    """What a stage did along one axis."""
+
+    axis: str
+    descriptions: Sequence[str]
+    saved_us: float
+    """By the target's cost model."""
+    drift: float
+    """As it was predicted, in units of the default limits."""
+
+
+@dataclass(frozen=True)
 class WorkingModel:
     """A model between two stages, with what has been done to it."""
 
     analysis: ModelAnalysis
     """In floating point."""
     teacher: ModelAnalysis | None = None
-    """Once something has been lost, the last model that still computed what the original does."""
+    """Once something has been lost, the last model that still computed what the original does, or was trained."""
     exact: Mapping[str, list[str]] = field(default_factory=dict)
     """For each exact pass, the layers that it changed."""
     undone: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    changes: tuple[Change, ...] = ()
+    """To its activations, positions and blocks."""
+    contributions: tuple[Contribution, ...] = ()
+    left_alone: Mapping[str, str] = field(default_factory=dict)
+    """Why the restructuring passes passed over some layers."""
     compression: Compression | None = None
     training: TrainingReport | None = None
+    checkpoints: tuple[Path, ...] = ()
+    """Of the training so far. They let a run that is stopped go on, so they stay until the last training has ended."""
     quantized: Quantized | None = None
     """The same model with int8 kernels."""
     float_reasons: Mapping[str, str] = field(default_factory=dict)

@@ -97,7 +97,7 @@ class DriftEvaluator:
 
     def _original(self, index: int, view: int | None = None) -> list[tuple[Feed, Feed]]:
         """The steps of a held-out sample, with the original's outputs, which are remembered while there is room."""
-        sample = self._viewed(self.data.held_out[index], view)
+        sample = self.viewed(self.data.held_out[index], view)
         if (index, view) in self._originals:
             return [(feed or sample, outputs) for feed, outputs in self._originals[index, view]]
         steps = self._rolled(self.session, sample)
@@ -108,7 +108,7 @@ class DriftEvaluator:
             self._originals[index, view] = steps if self.data.stream else [({}, steps[0][1])]
         return steps
 
-    def _viewed(self, sample: Feed, view: int | None) -> Feed:
+    def viewed(self, sample: Feed, view: int | None) -> Feed:
         return sample if view is None or not self.data.views else self.data.views.shifted(sample, view)
 
     def _rolled(self, run: Run, sample: Feed) -> list[tuple[Feed, Feed]]:
@@ -131,7 +131,7 @@ class DriftEvaluator:
         held_out = self.data.held_out if samples is None else samples
 
         def steps(view: int | None, index: int) -> list[Step]:
-            sample, is_usual = self._viewed(held_out[index], view), samples is None and original is None
+            sample, is_usual = self.viewed(held_out[index], view), samples is None and original is None
             before = self._original(index, view) if is_usual else self._rolled(original or self.session, sample)
             return [(feed, old, new) for (feed, old), (_, new) in zip(before, self._rolled(run, sample), strict=True)]
 

@@ -20,6 +20,11 @@ from hssvd_onnx.passes.lossy import LossyPass, Proposals, propose
 from hssvd_onnx.passes.pruning.all_forms import Narrow
 from hssvd_onnx.passes.quantization.alone import Quantize
 from hssvd_onnx.passes.refit import Refit
+from hssvd_onnx.passes.restructuring.activations import CheapenActivations
+from hssvd_onnx.passes.restructuring.base import RestructuringPass
+from hssvd_onnx.passes.restructuring.depth import DropBlocks
+from hssvd_onnx.passes.restructuring.resolution import LowerResolution
+from hssvd_onnx.passes.restructuring.tokens import MergeTokens
 from hssvd_onnx.passes.state import RewriteState
 
 __all__ = [
@@ -36,14 +41,19 @@ __all__ = [
     "PassResult",
     "Proposals",
     "Refit",
+    "RestructuringPass",
     "RewriteState",
     "Sizes",
     "Skip",
     "WidthCandidates",
+    "cheapen_activations",
+    "drop_blocks",
     "factorize",
     "fold_batch_normalization",
     "fold_query_key",
     "hoist_token_selection",
+    "lower_resolution",
+    "merge_tokens",
     "narrow",
     "pair_columns",
     "propose",
@@ -68,4 +78,8 @@ unfuse_projections = UnfuseProjections()
 store_float16 = StoreFloat16()
 factorize = Factorize()
 narrow = Narrow()
+cheapen_activations = CheapenActivations()
+drop_blocks = DropBlocks()
+lower_resolution = LowerResolution()
+merge_tokens = MergeTokens()
 quantize = Quantize()

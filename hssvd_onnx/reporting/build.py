@@ -1,5 +1,6 @@
 """Turning what the stages did into a report."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from hssvd_onnx.analysis.model import ModelAnalysis
@@ -10,9 +11,10 @@ from hssvd_onnx.compression.context import Context
 from hssvd_onnx.compression.quantization import estimated_speedup
 from hssvd_onnx.compression.search import Outcome
 from hssvd_onnx.compression.stages import StoredModel
+from hssvd_onnx.compression.working import Contribution, WorkingModel
 from hssvd_onnx.drift.results import OutputDrift, excess, over_limit, worst
 from hssvd_onnx.reporting.layers import describe_attention, describe_layers
-from hssvd_onnx.reporting.schema import Report, Totals, TradeOff
+from hssvd_onnx.reporting.schema import AxisReport, Report, Totals, TradeOff
 from hssvd_onnx.targets.rk3588 import Rk3588
 from hssvd_onnx.targets.timing import time_graphs
 
@@ -44,6 +46,26 @@ def trade_off(
     return TradeOff(outcome.budget, list(map(float, shares)), [points[share] for share in shares], now / whole)
 
 
+def describe_axes(original: ModelAnalysis, model: WorkingModel) -> list[AxisReport]:
+    """What no lossy stage accounts for was saved by the exact rewrites."""
+    if not (parts := list(model.contributions)):
+        return []
+    saved = budgets.time_saved(original, model.analysis)
+    if model.exact:
+        parts.insert(0, Contribution("exact", [], saved - sum(part.saved_us for part in parts), 0))
+    drift = sum(part.drift for part in parts)
+    return [
+        AxisReport(
+            axis=axis,
+            changes=dict(Counter(text for part in own for text in part.descriptions)),
+            time_share=sum(part.saved_us for part in own) / saved if saved > 0 else 0,
+            drift_share=sum(part.drift for part in own) / drift if drift > 0 else 0,
+        )
+        for axis in dict.fromkeys(part.axis for part in parts)
+        for own in [[part for part in parts if part.axis == axis]]
+    ]
+
+
 def build_report(context: Context, stored: StoredModel, size: int, in_sweep: bool = False) -> Report:
     """`size` is that of the file. A sweep's points are timed briefly, and need no predicted curve."""
     reference, model, verdict = context.reference, stored.model, stored.verdict
@@ -52,7 +74,7 @@ def build_report(context: Context, stored: StoredModel, size: int, in_sweep: boo
     before = after = curve = None
     if is_measured:
         before, after = time_graphs([reference.graph, stored.graph], final.trace.feed, 0.15 if in_sweep else 0.4)
-    if compression and not in_sweep:
+    if compression and not (in_sweep or model.changes):
         curve = trade_off(context.original, final, compression.outcome, verdict.drifts)
     context.options.progress("verifying", 1, 1)
     notes = [*model.notes, *_notes(context, stored)]
@@ -79,12 +101,13 @@ def build_report(context: Context, stored: StoredModel, size: int, in_sweep: boo
         score_before=context.gate.score,
         score_after=verdict.score,
         trade_off=curve,
+        axes=describe_axes(context.original, model),
     )
 
 
 def _notes(context: Context, stored: StoredModel) -> Iterator[str]:
     evaluator, compression, drifts = context.reference.evaluator, stored.model.compression, stored.verdict.drifts
-    is_lossy = bool(compression or stored.model.quantized)
+    is_lossy = bool(stored.model.teacher or stored.model.quantized)
     if is_lossy and not evaluator:
         yield "accuracy was not checked on real data: give --calib to measure the drift"
     if not (is_lossy or evaluator) and context.method.needs_data:

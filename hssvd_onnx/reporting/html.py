@@ -37,6 +37,8 @@ def _report(report: Report) -> Iterator[str]:
     yield _tag("h2", "Before and after") + _table(tables.totals(report))
     if report.outputs:
         yield _tag("h2", "Drift") + _table(tables.drifts(report.outputs, report.held_out))
+    if report.axes:
+        yield _tag("h2", "Axes") + _table(tables.axes(report))
     if report.training:
         yield _tag("p", tables.trained(report.training))
     yield from (_tag("p", f"Note: {note}.") for note in report.notes)

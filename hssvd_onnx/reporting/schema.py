@@ -43,6 +43,17 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class AxisReport:
+    axis: str
+    changes: dict[str, int]
+    """What was done, in words, and how many times."""
+    time_share: float
+    """Of the estimated time that was saved."""
+    drift_share: float
+    """Of the predicted drift."""
+
+
+@dataclass(frozen=True)
 class TradeOff:
     """Predicted drift at other budgets, scaled to pass through the result's, as a multiple of its limit."""
 
@@ -84,6 +95,7 @@ class Report:
     """By the user's own metric."""
     score_after: float | None
     trade_off: TradeOff | None
+    axes: list[AxisReport] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

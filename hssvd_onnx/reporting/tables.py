@@ -46,6 +46,19 @@ def _scored(report: Report) -> bool:
     return report.score_after is not None
 
 
+def axes(report: Report) -> Table:
+    rows = (
+        (
+            x.axis,
+            f"{x.time_share:.0%}",
+            f"{x.drift_share:.0%}",
+            "; ".join(text if count == 1 else f"{text} ({count} times)" for text, count in x.changes.items()),
+        )
+        for x in report.axes
+    )
+    return [("axis", "of the estimated saving", "of the drift", "what was done"), *rows]
+
+
 def drifts(outputs: Sequence[OutputDrift], samples: int, source: str = "") -> Table:
     held_out = f"on {samples} held-out samples" if samples else ""
     return [

@@ -20,7 +20,7 @@ from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.training.batches import DistillationData
 from hssvd_onnx.training.interpreter import Network, array
 from hssvd_onnx.training.labels import Supervision
-from hssvd_onnx.training.report import TrainingReport
+from hssvd_onnx.training.report import Trained, TrainingReport
 from hssvd_onnx.training.trainer import Trainer
 from hssvd_onnx.training.weights import trainable
 
@@ -35,7 +35,7 @@ def distill(
     data: Dataset,
     how: ChangeOptions,
     seconds: float,
-) -> tuple[Graph, TrainingReport]:
+) -> Trained:
     """The trained graph, or the student's own if training didn't improve it on onnxruntime."""
     start, graph = time.monotonic(), student.graph
     if not (names := trainable(graph, student.trace, student.allows)):
@@ -69,9 +69,7 @@ def distill(
         trained.tensors[name] = array(network.as_stored(name, network.tensor(best))).astype(graph.tensors[name].dtype)
     after = scores(evaluator.open(trained))
     improved = bool(after[0] < before[0] and np.less_equal(after, before).all())
-    if path:
-        path.unlink(missing_ok=True)
-    return trained if improved else graph, TrainingReport(
+    report = TrainingReport(
         improved,
         before[0],
         after[0] if improved else before[0],
@@ -81,6 +79,7 @@ def distill(
         network.device.type,
         sorted(network.barriers),
     )
+    return Trained(trained if improved else graph, report, [path] if path else [])
 
 
 def _check_faithful(trainer: Trainer, session: Session, tolerance: float) -> None:

@@ -9,7 +9,7 @@ from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.options import ChangeOptions
 from hssvd_onnx.system.threads import thread_limit
-from hssvd_onnx.training.report import TrainingReport
+from hssvd_onnx.training.report import Trained
 
 
 def require_training(has_data: bool) -> None:
@@ -26,7 +26,7 @@ def train(
     data: Dataset,
     how: ChangeOptions,
     seconds: float,
-) -> tuple[Graph, TrainingReport]:
+) -> Trained:
     import torch  # it is optional
 
     from hssvd_onnx.training.distill import distill

@@ -1,6 +1,10 @@
 """What a run of training did."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from hssvd_onnx.graph.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -15,3 +19,10 @@ class TrainingReport:
     device: str
     barriers: list[str]
     """Operators that no gradient could pass."""
+
+
+class Trained(NamedTuple):
+    graph: Graph
+    report: TrainingReport
+    checkpoints: list[Path]
+    """For the caller to delete, once nothing will need to resume."""

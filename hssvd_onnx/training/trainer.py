@@ -75,6 +75,8 @@ class Trainer:
             checkpoint.seconds = time.monotonic() - start
             if path:
                 checkpoint.save(path)
+        if path:  # a run that takes this one up has nothing left to do
+            replace(checkpoint, setbacks=_SETBACKS).save(path)
         return checkpoint
 
     def outputs(self, batch: Batch) -> Feed:

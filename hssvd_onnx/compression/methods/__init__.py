@@ -26,7 +26,7 @@ def choose_method(options: CompressionOptions, budget: str | None) -> Method:
     by_name = {method.name: method for method in METHODS}
     one_of("--method", options.method, by_name)
     given = {"ranks": options.ranks, "mse": options.mse, "alpha": options.alpha, "shortcut": options.shortcut or None}
-    for name, value in given.items():
+    for name, value in (given | {"without": options.without or None}).items():
         takers = [method.name for method in METHODS if name in method.parameters]
         if value is not None and options.method not in takers:
             raise UsageError(f"--{name} needs --method {' or '.join(takers)}")

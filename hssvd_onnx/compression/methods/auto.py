@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hssvd_onnx import passes
 from hssvd_onnx.compression.methods.base import Method
-from hssvd_onnx.passes import ExactPass, LossyPass
+from hssvd_onnx.passes import ExactPass, LossyPass, RestructuringPass
 from hssvd_onnx.targets import Capabilities
 
 
@@ -33,10 +33,15 @@ class Recipe(Method):
 
 
 class Auto(Recipe):
-    name = "auto"
+    name, parameters = "auto", ("without",)
 
     def lossy_passes(self) -> Sequence[LossyPass]:
-        return [passes.factorize, passes.narrow]
+        axes = {"rank": passes.factorize, "width": passes.narrow}
+        return [lossy for axis, lossy in axes.items() if axis not in self.options.without]
+
+    def restructuring_passes(self) -> Sequence[RestructuringPass]:
+        every = passes.lower_resolution, passes.merge_tokens, passes.cheapen_activations, passes.drop_blocks
+        return [x for x in every if x.axis not in self.options.without]
 
     def check_without_data(self) -> None:
         """Without a budget either, it makes only exact rewrites."""
@@ -61,9 +66,12 @@ class Narrow(Recipe):
 class Alone(Recipe):
     """For a lossy pass that is run by itself. It has the options of another method."""
 
-    def __init__(self, method: Method, lossy: LossyPass) -> None:
+    def __init__(self, method: Method, lossy: LossyPass | RestructuringPass) -> None:
         super().__init__(method.options, method.budget)
         self.name, self._lossy = lossy.name, lossy
 
     def lossy_passes(self) -> Sequence[LossyPass]:
-        return [self._lossy]
+        return [self._lossy] if isinstance(self._lossy, LossyPass) else []
+
+    def restructuring_passes(self) -> Sequence[RestructuringPass]:
+        return [self._lossy] if isinstance(self._lossy, RestructuringPass) else []

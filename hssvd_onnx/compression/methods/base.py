@@ -7,7 +7,7 @@ from typing import Literal
 from hssvd_onnx import passes
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.options import CompressionOptions
-from hssvd_onnx.passes import ExactPass, LossyPass
+from hssvd_onnx.passes import ExactPass, LossyPass, RestructuringPass
 from hssvd_onnx.targets import Capabilities
 
 
@@ -34,6 +34,14 @@ class Method(ABC):
     @abstractmethod
     def lossy_passes(self) -> Sequence[LossyPass]:
         """Those whose candidates compete."""
+
+    def restructuring_passes(self) -> Sequence[RestructuringPass]:
+        """Those whose changes compete with all the candidates together."""
+        return []
+
+    @property
+    def is_lossy(self) -> bool:
+        return bool(self.lossy_passes() or self.restructuring_passes())
 
     def exact_passes(self, target: Capabilities) -> Sequence[ExactPass]:
         """Those that run first, whether or not anything lossy follows."""

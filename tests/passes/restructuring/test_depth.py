@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from graphs import error, feeds, model, ops, probed, proposed
+
+from hssvd_onnx import BudgetError, optimize, passes
+
+BLOCK = (
+    "[up] h = Conv<pads=[1,1,1,1]>(x, u) a = {}(h) [down] d = Conv(a, v, b) s = Add(d, x) [head] features = Conv(s, w)"
+)
+
+
+def network(body, gain=1.0, outputs="float[N, 32, 6, 6] features", centre=False):
+    rng = np.random.default_rng(0)
+    u = rng.standard_normal((64, 16, 3, 3)) / 12 * (np.pad([[1]], 1) if centre else 1)
+    text = f"(float[N, 16, 6, 6] x) => ({outputs}) {{ {body} }}"
+    return model(text, u=u, v=gain * rng.standard_normal((16, 64, 1, 1)) / 8, b=(16,), w=(32, 16, 1, 1))
+
+
+def results(original):
+    samples = feeds(80, x=(1, 16, 6, 6))
+    found = probed(original, samples)
+    return [found.edited(change.apply).to_model() for change in proposed(passes.drop_blocks, found)], samples[0]
+
+
+def test_a_branch_that_adds_only_its_bias_is_dropped_for_nothing():
+    original = network(BLOCK.format("Relu"), gain=0)
+    (dropped, _), feed = results(original)
+    assert ops(dropped) == ["Add", "Conv"]
+    assert error(original, dropped, feed) < 1e-8
+
+
+def test_a_linear_branch_becomes_one_layer_for_nothing():
+    original = network(BLOCK.format("Identity"), centre=True)
+    (dropped, replaced), feed = results(original)
+    assert ops(replaced) == ["Conv", "Conv"]
+    assert error(original, replaced, feed) < 1e-4 < 0.01 < error(original, dropped, feed)
+
+
+def test_a_branch_that_something_else_reads_stays():
+    outputs = "float[N, 32, 6, 6] features, float[N, 64, 6, 6] a"
+    assert not results(network(BLOCK.format("Relu"), outputs=outputs))[0]
+
+
+def test_the_search_drops_an_idle_block_unless_it_is_skipped():
+    original, samples = network(BLOCK.format("Relu"), gain=0.01), feeds(80, x=(1, 16, 6, 6))
+    assert [x.axis for x in optimize(original, samples, flops=0.1).report.axes] == ["depth"]
+    with pytest.raises(BudgetError):
+        optimize(original, samples, flops=0.1, skip=["up"])
