@@ -10,6 +10,7 @@ from hssvd_onnx.errors import BudgetError, DataError, HssvdError, ModelError, To
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __all__ = [
+    "AxisReport",
     "BudgetError",
     "CompiledLayer",
     "DataError",
@@ -53,7 +54,17 @@ if TYPE_CHECKING:
     from hssvd_onnx.data.images import Preprocessing
     from hssvd_onnx.drift.results import OutputDrift
     from hssvd_onnx.reporting.html import to_html
-    from hssvd_onnx.reporting.schema import FinetuneReport, LayerReport, Point, Report, Sweep, Totals, TradeOff, to_json
+    from hssvd_onnx.reporting.schema import (
+        AxisReport,
+        FinetuneReport,
+        LayerReport,
+        Point,
+        Report,
+        Sweep,
+        Totals,
+        TradeOff,
+        to_json,
+    )
     from hssvd_onnx.rknn.report import ExportReport
     from hssvd_onnx.rknn.toolkit import CompiledLayer
     from hssvd_onnx.training.report import TrainingReport
@@ -76,6 +87,7 @@ else:
             "Sweep",
             "Totals",
             "TradeOff",
+            "AxisReport",
             "to_json",
         ],
         "rknn.report": ["ExportReport"],
