@@ -1,10 +1,11 @@
 """Choosing among the restructuring changes, at the same price of drift as ranks and widths, and making them."""
 
 import logging
-import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +24,19 @@ from hssvd_onnx.system.progress import track
 _log = logging.getLogger(__name__)
 _REFITTED = 0.7
 """The share of a change's measured drift that is left once the later layers have been refitted."""
-_STEP, _STEPS = 5e-4, 8000
-"""Costs are counted in steps of their logarithm, which is additive, since each axis saves a share of what is left."""
+_STEP = 5e-4
+"""Savings that differ by less than this count as equal."""
+
+Curve = tuple[Array, Array]
+"""The shares of the cost that ranks and widths can keep, from 1 down, and the drift at each."""
+
+
+class _Bundle(NamedTuple):
+    """Some changes together."""
+
+    kept: float
+    drift: float
+    changes: tuple[Change, ...]
 
 
 class Restructuring:
@@ -35,7 +47,7 @@ class Restructuring:
         self.skipped: dict[str, str] = {}
 
     @cached_property
-    def groups(self) -> list[Sequence[Change]]:
+    def _groups(self) -> list[Sequence[Change]]:
         """One change of each may be taken."""
         context, calibrated, trials = self._context, self._search.calibrated, self._search.trials
         if not (trials and (passes := context.method.restructuring_passes())):
@@ -54,50 +66,39 @@ class Restructuring:
         trials.rest()
         for x in (change for group in groups for change in group):
             _log.debug("%s at %s saves %.3g for a drift of %.3g", x.description, x.layers[0], x.saving, x.drift)
-        moving = [change for group in groups for change in group if change.moves_positions]
-        return [
-            group for group in (moving, *([x for x in group if not x.moves_positions] for group in groups)) if group
-        ]
+        return groups
 
-    def for_share(self, share: float, curve: tuple[Array, Array]) -> tuple[Change, ...]:
-        """The changes in the plan with the least drift that keeps this share. `curve` is that of ranks and widths."""
-        drifts, picks = self._table(curve)
-        return self._changes(
-            picks, min(int(np.ceil(-np.log(min(share, 1)) / _STEP)), int(np.isfinite(drifts).sum()) - 1)
+    @cached_property
+    def _bundles(self) -> list[_Bundle]:
+        """A change of positions keeps a share of whatever the others leave."""
+        moving = [change for group in self._groups for change in group if change.moves_positions]
+        others = _frontier([[x for x in group if not x.moves_positions] for group in self._groups])
+        moved = (
+            _Bundle(y.kept * (1 - x.saving), y.drift + _REFITTED * x.drift, (x, *y.changes))
+            for x in moving
+            for y in others
         )
+        return [*others, *moved]
 
-    def for_drift(self, drift: float, curve: tuple[Array, Array]) -> tuple[Change, ...]:
-        """The changes in the cheapest plan with at most this predicted drift."""
-        drifts, picks = self._table(curve)
-        return self._changes(picks, int(np.searchsorted(drifts, drift, "right")) - 1)
+    @property
+    def has_changes(self) -> bool:
+        return len(self._bundles) > 1
 
-    def _table(self, curve: tuple[Array, Array]) -> tuple[Array, list[Array]]:
-        """A knapsack: the least drift that saves at least each number of steps, and each group's pick for that."""
-        places, picks = np.arange(_STEPS), []
-        drifts = np.interp(places, -np.log(curve[0]) / _STEP, np.sqrt(curve[1]), right=np.inf) ** 2
-        for group in self.groups:
-            options = np.array(
-                [drifts, *(_REFITTED * x.drift + drifts[np.maximum(places - _steps(x), 0)] for x in group)]
-            )
-            drifts = options.min(0)
-            picks.append(options.argmin(0))
-        return drifts, picks
+    def for_share(self, share: float, curve: Curve) -> tuple[Change, ...]:
+        """Those in the plan with the least drift that keeps this share, or failing that the cheapest."""
+        kept, drifts = np.array([bundle[:2] for bundle in self._bundles]).T
+        totals = drifts + np.interp(-share / kept, -curve[0], np.sqrt(curve[1]), right=np.inf) ** 2
+        return self._bundles[int(totals.argmin() if np.isfinite(totals).any() else kept.argmin())].changes
 
-    def _changes(self, picks: Sequence[Array], place: int) -> tuple[Change, ...]:
-        changes: list[Change] = []
-        for group, pick in zip(self.groups[::-1], picks[::-1], strict=True):
-            if option := pick[place]:
-                changes.insert(0, group[option - 1])
-                place = max(place - _steps(changes[0]), 0)
-        _log.info(
-            "restructuring saves %s for a drift of %.3g",
-            [round(x.saving, 3) for x in changes],
-            sum(x.drift for x in changes),
-        )
-        return tuple(changes)
+    def for_drift(self, drift: float, curve: Curve) -> tuple[Change, ...]:
+        """Those in the cheapest plan with at most this predicted drift."""
+        kept, drifts = np.array([bundle[:2] for bundle in self._bundles]).T
+        totals = kept * np.interp(np.sqrt((drift - drifts).clip(0)), np.sqrt(curve[1]), curve[0])
+        return self._bundles[int(np.where(drifts <= drift, totals, np.inf).argmin())].changes
 
     def apply(self, model: WorkingModel, changes: Sequence[Change]) -> WorkingModel:
         """Positions change first, since the layers on new positions can only be fitted to a model that has them too."""
+        _log.info("restructuring: %s", dict(Counter(change.description for change in changes)))
         analysis, contributions = model.analysis, list(model.contributions)
         for part in ([x for x in changes if x.moves_positions == moves] for moves in (True, False)):
             if part:
@@ -138,8 +139,18 @@ class Restructuring:
         return model.of(state.graph)
 
 
-def _steps(change: Change) -> int:
-    return round(-math.log1p(-min(change.saving, 0.99)) / _STEP)
+def _frontier(groups: Sequence[Sequence[Change]]) -> list[_Bundle]:
+    """A knapsack: for each saving, the changes with the least drift, one from each group at most."""
+    frontier = [_Bundle(1, 0, ())]
+    for group in filter(None, groups):
+        grown = (
+            _Bundle(y.kept - x.saving, y.drift + _REFITTED * x.drift, (*y.changes, x)) for x in group for y in frontier
+        )
+        ordered, frontier = sorted([*frontier, *grown], key=lambda bundle: bundle.drift), []
+        for bundle in ordered:
+            if not frontier or 0 < bundle.kept <= frontier[-1].kept - _STEP:
+                frontier.append(bundle)
+    return frontier
 
 
 def _mirrored(teacher: ModelAnalysis, changes: Sequence[Change]) -> ModelAnalysis:

@@ -150,7 +150,7 @@ def _cut_and_trained(context: Context, prepared: PreparedSearch, budget: str, sh
 def _to_budget(context: Context, prepared: PreparedSearch, budget: str, share: float) -> WorkingModel:
     """Where ranks and widths can't do their part after all, the other axes are asked for more."""
     search, restructuring = prepared.search, prepared.restructuring
-    if not restructuring.groups:
+    if not restructuring.has_changes:
         return _built(context, prepared, search.to_budget(budget, share))
     aim = search.share_of_now(budget, share)
     curve, failures = search.curve(share=aim), list[BudgetError]()
@@ -179,7 +179,7 @@ def _restructured(context: Context, prepared: PreparedSearch, room: float) -> tu
     """The model with its changes' part of the room used, and that part. Each build corrects the scale of the drift."""
     evaluator, restructuring = context.reference.evaluator, prepared.restructuring
     best: tuple[WorkingModel | None, float] = None, 0
-    if not (evaluator and restructuring.groups):
+    if not (evaluator and restructuring.has_changes):
         return best
     goal, tried = _FIRST_GOAL * room * evaluator.allowance, [tuple[Change, ...]()]
     curve = prepared.search.curve(drift=goal)

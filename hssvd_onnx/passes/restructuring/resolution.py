@@ -11,13 +11,14 @@ from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.errors import ModelError
 from hssvd_onnx.passes.base import Match, Skip
-from hssvd_onnx.passes.restructuring.base import LEAST_SAVING, Alternatives, Change, ProbedModel, RestructuringPass
+from hssvd_onnx.passes.restructuring.base import Alternatives, Change, ProbedModel, RestructuringPass
 from hssvd_onnx.system.logs import Tolerating
 
 _log = logging.getLogger(__name__)
 _SCALES = 0.86, 0.72, 0.58
 _MOST_PLACES, _SAMPLES = 4, 96
-_HOPELESS = 40
+_LEAST_SAVING = 0.03
+_HOPELESS = 20
 """A size that drifts this many times the default limit is the last to be tried."""
 
 
@@ -58,7 +59,7 @@ class LowerResolution(RestructuringPass):
         with Tolerating(_log, f"the model doesn't run with {region.start} at {sizes}", ModelError):
             after = model.of(model.edited(apply))
             saving = model.saving(model.ops.values(), after.ops.values())
-            if saving < LEAST_SAVING or any(after.trace.shapes[x] != model.trace.shapes[x] for x in region.ends):
+            if saving < _LEAST_SAVING or any(after.trace.shapes[x] != model.trace.shapes[x] for x in region.ends):
                 return None
             if model.is_gated or region.exits:  # a map's positions move with a shifted picture
                 drift = float(model.trials.losses(after.graph, region.start, count).mean())
