@@ -177,6 +177,17 @@ def _clip(node: Node, _: int, x: Tensor, low: Tensor | None = None, high: Tensor
     )
 
 
+def _top(node: Node, _: int, x: Tensor, count: Tensor | None = None) -> Any:
+    get = node.attributes.get
+    return x.topk(node.attributes["k"] if count is None else int(count), get("axis", -1), bool(get("largest", 1)))
+
+
+def _cumulative_sum(node: Node, _: int, x: Tensor, axis: Tensor) -> Tensor:
+    if any(node.attributes.values()):
+        raise NotImplementedError
+    return x.cumsum(int(axis))
+
+
 def _cast(node: Node, _: int, x: Tensor) -> Tensor:
     """Training keeps all floats as they are."""
     if node.attributes["to"] not in _FLOATS:
@@ -282,6 +293,8 @@ RULES: dict[str, Rule] = {
     "InstanceNormalization": _with(
         lambda x, gain, shift, eps: fn.instance_norm(x, weight=gain, bias=shift, eps=eps), epsilon=1e-5
     ),
+    "TopK": _top,
+    "CumSum": _cumulative_sum,
     "Concat": lambda node, _, *xs: torch.cat(xs, node.attributes["axis"]),
     "Einsum": lambda node, _, *xs: torch.einsum(node.attributes["equation"], *xs),
     "Squeeze": lambda node, _, x, axes=None: x.squeeze(_ints(node, "axes", axes) or list(range(x.ndim))),

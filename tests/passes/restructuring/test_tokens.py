@@ -6,9 +6,10 @@ import pytest
 import torch
 from graphs import assert_same, context_of, error, ops, probed, proposed, reasons, run, smooth_pictures, vit
 
-from hssvd_onnx import optimize, passes
+from hssvd_onnx import finetune, optimize, passes
 from hssvd_onnx.analysis.tokens import find_cuts, token_region
 from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.options import AXES
 from hssvd_onnx.passes.restructuring.base import edited
 from hssvd_onnx.passes.restructuring.token_merge import merge_tokens
 
@@ -94,11 +95,24 @@ def test_schedules_save_more_as_they_drift_more_and_the_npu_is_offered_none_that
 
 
 def test_a_merged_model_is_refitted_on_the_same_tokens_and_keeps_its_gradients():
-    original, samples = vit("mean", blocks=2, side=32), smooth_pictures(50, 32)
+    original, samples = vit("mean", side=48, width=64), smooth_pictures(40, 48)
     alone = passes.merge_tokens.run(original, samples, flops=0.85)
     assert alone.changed
-    result, report = optimize(alone.model, samples, flops=0.8, without=["tokens", "depth"])
+    result, report = optimize(alone.model, samples, flops=0.85, method="narrow")
     assert not any("gradients" in note for note in report.notes)
-    fresh = batch_of(smooth_pictures(20, 32, seed=1))
+    fresh = batch_of(smooth_pictures(20, 48, seed=1))
     assert error(original, result, fresh) < 0.02
     np.testing.assert_allclose(run(result, fresh)[0][:1], run(result, {"images": fresh["images"][:1]})[0], atol=1e-4)
+
+
+def test_a_merged_model_runs_in_pytorch_and_is_stored_in_float16_and_quantized(monkeypatch):
+    monkeypatch.setattr("hssvd_onnx.compression.quantization.own_share", lambda *_: 0.5)
+    original, samples = vit("both", width=64), smooth_pictures(40)
+    smaller = merged(original, [28, 20, 12]).to_model()
+    training = finetune(smaller, original, samples, time=1).report.training
+    assert not training.barriers
+    assert (
+        len(optimize(smaller, samples, without=AXES, weights="fp16").model.SerializeToString())
+        < 0.6 * smaller.ByteSize()
+    )
+    assert "MatMulInteger" in ops(passes.quantize(smaller, samples, max_drift=1))
