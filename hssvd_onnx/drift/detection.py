@@ -215,7 +215,7 @@ class Detections(Events):
             int(self._objectness),
         )
         gaps = np.abs(before[old][:, None, self._head.box] - after[new][:, self._head.box] / zoom)
-        are_near = (gaps < 0.25 * self._geometry.sizes(before[old])[:, None]).all(2)
+        are_near = (gaps < 0.25 * self._geometry.sizes(before)[old, None]).all(2)
         are_same = p[old, first:].argmax(1)[:, None] == q[new, first:].argmax(1)
         return np.array([(are_near & are_same).any(1).sum(), old.sum()])
 
