@@ -39,6 +39,10 @@ class _Bundle(NamedTuple):
     changes: tuple[Change, ...]
 
 
+def expected_drift(changes: Sequence[Change]) -> float:
+    return _REFITTED * sum(change.drift for change in changes)
+
+
 class Restructuring:
     """The measured changes of one model. `search` has the same model's ranks and widths, which they compete with."""
 
@@ -74,7 +78,7 @@ class Restructuring:
         moving = [change for group in self._groups for change in group if change.moves_positions]
         others = _frontier([[x for x in group if not x.moves_positions] for group in self._groups])
         moved = (
-            _Bundle(y.kept * (1 - x.saving), y.drift + _REFITTED * x.drift, (x, *y.changes))
+            _Bundle(y.kept * (1 - x.saving), y.drift + expected_drift([x]), (x, *y.changes))
             for x in moving
             for y in others
         )
@@ -105,7 +109,7 @@ class Restructuring:
                 changed = analysis.of(edited(analysis, (change.apply for change in part)))
                 each = budgets.time_saved(analysis, changed) / sum(change.saving for change in part)
                 contributions += [
-                    Contribution(x.axis, [x.description], each * x.saving, _REFITTED * x.drift) for x in part
+                    Contribution(x.axis, [x.description], each * x.saving, expected_drift([x])) for x in part
                 ]
                 analysis = self._refitted(changed, _mirrored(analysis, part), {x for c in part for x in c.layers})
         return replace(
@@ -144,7 +148,7 @@ def _frontier(groups: Sequence[Sequence[Change]]) -> list[_Bundle]:
     frontier = [_Bundle(1, 0, ())]
     for group in filter(None, groups):
         grown = (
-            _Bundle(y.kept - x.saving, y.drift + _REFITTED * x.drift, (*y.changes, x)) for x in group for y in frontier
+            _Bundle(y.kept - x.saving, y.drift + expected_drift([x]), (*y.changes, x)) for x in group for y in frontier
         )
         ordered, frontier = sorted([*frontier, *grown], key=lambda bundle: bundle.drift), []
         for bundle in ordered:

@@ -183,7 +183,7 @@ class Search:
                 plan = allocator.saving(plan.saved + (tried[plan] - _AIM * share) * whole + 1)
             tried = {plan: result for plan, result in tried.items() if result > share}
         slower = " without making a layer slower" if budget == "flops" and self._method.seeks_speed else ""
-        if all(isinstance(curve, Whole) for curve in self.curves):
+        if all(isinstance(curve, Whole) for curve in self.curves) and not self.calibrated.teacher:
             slower = ", since no layer can be changed (`hssvd-onnx inspect` says why)"
         least = np.ceil(1000 * min(tried.values())) / 1000
         raise BudgetError(f"--{budget} {share:g} can't be met{slower}: the least that can is {least:g}")

@@ -19,7 +19,7 @@ from hssvd_onnx.compression.distillation import FIRST_CUT, alternates, train_bet
 from hssvd_onnx.compression.gate import AccuracyGate, Verdict
 from hssvd_onnx.compression.proposals import propose_all
 from hssvd_onnx.compression.quantization import quantize
-from hssvd_onnx.compression.restructuring import Restructuring
+from hssvd_onnx.compression.restructuring import Restructuring, expected_drift
 from hssvd_onnx.compression.search import Outcome, Search, timed_share
 from hssvd_onnx.compression.working import Compression, Contribution, Quantized, WorkingModel, apply_exact
 from hssvd_onnx.errors import BudgetError
@@ -168,7 +168,8 @@ def _to_budget(context: Context, prepared: PreparedSearch, budget: str, share: f
 
 def _within_limits(context: Context, prepared: PreparedSearch, room: float) -> WorkingModel | None:
     changed, used = _restructured(context, prepared, room)
-    if changed and (lossy := _cut(context, _prepare_again(context, prepared, changed), room, used)):
+    has_room = room - used > _LEAST_ROOM
+    if changed and has_room and (lossy := _cut(context, _prepare_again(context, prepared, changed), room, used)):
         return lossy
     if changed and _holds(alone := _requantized(context, prepared, changed)):
         return alone
@@ -186,7 +187,7 @@ def _restructured(context: Context, prepared: PreparedSearch, room: float) -> tu
     while (changes := restructuring.for_drift(goal, curve)) not in tried and len(tried) <= _RESTRUCTURINGS:
         tried.append(changes)
         model = restructuring.apply(prepared.model, changes)
-        used, part = context.gate(model.graph).limit_ratio, sum(change.drift for change in changes) / goal
+        used, part = context.gate(model.graph).limit_ratio, expected_drift(changes) / goal
         _log.info("changes with %.2g of the predicted drift use %.3g of a room of %.3g", part, used, room)
         error = _MOST_RESTRUCTURED * room * part / max(used, 1e-9)
         if used <= _MOST_RESTRUCTURED * room:
