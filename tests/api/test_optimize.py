@@ -197,3 +197,14 @@ def test_a_cut_is_made_at_the_shape_of_the_data():
     result = optimize(model(text, w=(4, 3, 21, 1), rows=[2]), feeds(40, x=(1, 3, 21, 9)), outputs=["y"]).model
     assert [value.name for value in result.graph.output] == ["y"]
     onnx.checker.check_model(result, full_check=True)
+
+
+def test_without_turns_axes_off_and_the_summary_says_what_was_done(cli):
+    onnx.save(mlp(), "m.onnx")
+    np.save("x.npy", np.random.default_rng(0).standard_normal((100, 64), np.float32))
+    command = "optimize m.onnx -o s.onnx --calib x.npy --size 0.5 --without".split()
+    status, out, _ = cli(*command, "rank,depth")
+    assert status == 0
+    assert "a layer was narrowed (2 times)" in out
+    assert "factorized" not in out
+    assert cli(*command, "ranks")[0] == cli(*command, "rank", "--method", "svd")[0] == 2

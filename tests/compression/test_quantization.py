@@ -194,3 +194,11 @@ def test_optimize_trains_the_quantized_model():
     small, report = optimize(CNN, CALIBRATION, dtype="i8", flops=0.15, finetune="8s")
     assert (report.dtype, report.training.barriers, "QuantizeLinear" in ops(small)) == ("i8", [], True)
     assert report.training.loss_after <= report.training.loss_before
+
+
+def test_a_clip_below_zero_leaves_the_convolutions_fused(tmp_path):
+    text = """(float[1, 64, 12, 12] x) => (float[1, 64, 12, 12] features) {
+        p = Conv<pads=[1,1,1,1]>(x, u) q = Clip(p, low, high) features = Conv<pads=[1,1,1,1]>(q, v) }"""
+    for low in (-0.11, -0.13, -0.15, -0.17):
+        original = model(text, u=(64, 64, 3, 3), v=(64, 64, 3, 3), low=low, high=1e4)
+        assert fused(passes.quantize(original, feeds(40, x=MAP)), tmp_path).count("QLinearConv") == 2

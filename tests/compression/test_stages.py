@@ -27,11 +27,12 @@ def test_a_second_lossy_stage_is_fitted_to_the_original_and_judged_against_it():
 
 def test_a_stage_makes_up_for_an_earlier_ones_loss():
     """The first stage is crude. Optimizing its saved result can only imitate that, and a later stage does better."""
-    crude, careful = (choose_method(CompressionOptions(method=name), "flops") for name in ("balf", "auto"))
+    options = CompressionOptions(method="balf"), CompressionOptions(without=["resolution"])
+    crude, careful = (choose_method(each, "flops") for each in options)
     reference = read(CNN, IMAGES, careful)
     model = stages.WorkingModel(make_context(reference, crude).original)
     for method, share in ((crude, 0.25), (careful, 0.2)):
         context, first = make_context(reference, method), model
         model = stages.compress(context, model, stages.prepare_search(context, model), share)
-    again = optimize(first.analysis.graph.to_model(), IMAGES, flops=0.8).model
+    again = optimize(first.analysis.graph.to_model(), IMAGES, flops=0.8, without=["resolution"]).model
     assert context.gate(model.analysis.graph).drifts[0].drift < 0.7 * verify(CNN, again, IMAGES).outputs[0].drift

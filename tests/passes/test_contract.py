@@ -6,6 +6,8 @@ import pytest
 from graphs import SAMPLES, assert_same, feeds, mlp, model, ops
 
 from hssvd_onnx import UsageError, optimize, passes
+from hssvd_onnx.options import AXES
+from hssvd_onnx.passes.lossy import OptimizingPass
 
 PUBLIC = {name: value for name in passes.__all__ if isinstance(value := getattr(passes, name), passes.Pass)}
 
@@ -15,12 +17,15 @@ def test_a_pass_has_its_name_and_a_docstring_and_leaves_its_argument_alone(name)
     original = onnx.load(SAMPLES / "transformer.onnx")
     before, data = original.SerializeToString(), feeds(40, images=(1, 1, 28, 28))
     more = {"calibration": data, "flops": 0.8} if isinstance(PUBLIC[name], passes.LossyPass) else {}
-    more = more or ({"calibration": data} if name == "quantize" else {})
+    more = more or ({"calibration": data} if isinstance(PUBLIC[name], OptimizingPass) else {})
     result = PUBLIC[name].run(original, **more)
     assert PUBLIC[name].name == name
     assert type(PUBLIC[name]).__dict__["__doc__"]
     assert original.SerializeToString() == before
-    assert bool(result.changed) == (ops(result.model) != ops(passes.pair_columns(original)) or name == "narrow")
+    untouched = passes.pair_columns(original)
+    if isinstance(PUBLIC[name], passes.RestructuringPass):  # the exact rewrites come with it
+        untouched = optimize(original, data, without=AXES).model
+    assert bool(result.changed) == (ops(result.model) != ops(untouched) or name == "narrow")
     assert all(result.skipped.values())
     assert not result.skipped.keys() & result.changed
 

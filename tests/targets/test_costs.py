@@ -48,3 +48,9 @@ def test_three_cores_speed_up_only_the_layers_without_lookups():
     one, three, rectified = Rk3588(), Rk3588(cores=3), replace(CONV, activation="relu")
     assert three.time(CONV) == one.time(CONV)
     assert one.time(rectified) / 3 < three.time(rectified) < one.time(rectified)
+
+
+def test_a_resize_by_a_fraction_is_priced_on_the_cpu():
+    up, down = (Op("elementwise", 32, 32, side**2, 40**2, op_type="Resize") for side in (80, 36))
+    assert (Rk3588().falls_to_cpu(up), Rk3588().falls_to_cpu(down)) == (False, True)
+    assert Rk3588().time(down) > 5 * Rk3588().time(up)

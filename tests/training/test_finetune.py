@@ -1,4 +1,5 @@
 import json
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -172,3 +173,22 @@ def test_bad_jobs_are_refused(monkeypatch):
     monkeypatch.setattr("hssvd_onnx.training.entry.find_spec", lambda name: None)
     with pytest.raises(UsageError, match="needs PyTorch"):
         hssvd_onnx.optimize(mlp(), X, flops=0.5, finetune="1m")
+
+
+def test_with_time_enough_cutting_and_training_alternate_and_a_killed_run_keeps_the_first_round(monkeypatch, tmp_path):
+    monkeypatch.setattr("hssvd_onnx.compression.distillation._LEAST_SECONDS", 1)
+    job, stages = {"flops": 0.1, "finetune": 5, "checkpoint": tmp_path / "out.onnx"}, []
+
+    def kill(stage, *_):
+        stages.append(stage)
+        if stage == "calibrating" and "training" in stages:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        hssvd_onnx.optimize(mlp(), X, progress=kill, **job)
+    stages.clear()
+    report = hssvd_onnx.optimize(mlp(), X, progress=lambda stage, *_: stages.append(stage), **job).report
+    assert report.training.resumed
+    assert [x for x, _ in groupby(x for x in stages if x in ("calibrating", "training"))] == ["calibrating", "training"]
+    assert report.after.macs <= 0.1 * report.before.macs
+    assert not list(tmp_path.iterdir())
