@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
 
@@ -33,9 +33,19 @@ def thread_limit() -> int | None:
     return _limit.get()
 
 
+def thread_count() -> int:
+    return thread_limit() or CORES
+
+
+class Mapper(Protocol):
+    """`map`, or `parallel`."""
+
+    def __call__(self, work: Callable[[T], U], items: Iterable[T], /) -> Iterator[U]: ...
+
+
 def parallel(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
     """`map` on every allowed core, in order, holding only a few results at a time."""
-    threads = thread_limit() or CORES
+    threads = thread_count()
     if threads == 1:  # the caller works on each result while the pool would be working on the next
         for item in items:
             yield work(item)

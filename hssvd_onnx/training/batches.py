@@ -69,21 +69,24 @@ class DistillationData:
         for indices in _chunks(_by_shape(self._held_out), size):
             feeds = [self._held_out[index] for index in indices]
             labels = [self._labels.held_out[index] for index in indices] if self._labels else None
-            batches += self._batches(feeds, list(parallel(self._evaluator.session, feeds)), labels)
+            batches += self._batches(feeds, list(parallel(self._evaluator.session, feeds)), labels, 1)
         return batches
 
-    def steps(self, size: int, rng: np.random.Generator) -> Iterator[list[Batch]]:
-        """Without end. Labels don't hold for varied images, so with labels only half of the batches are varied."""
+    def steps(self, size: int, parts: int, rng: np.random.Generator) -> Iterator[list[Batch]]:
+        """The samples of each step, in at least `parts` batches, for as long as they are asked for.
+
+        Labels don't hold for varied images, so with labels only half of the steps are varied.
+        """
         while True:
             chunks = _chunks([rng.permutation(bucket) for bucket in self._buckets], size)
             for indices in (chunks[place] for place in rng.permutation(len(chunks))):
                 feeds = [self._fit[index] for index in indices]
                 if self._views and (not self._labels or rng.random() < 0.5):
                     feeds = views(feeds, self._views, rng)
-                    yield self._batches(feeds, list(parallel(self._teacher, feeds)), None)
+                    yield self._batches(feeds, list(parallel(self._teacher, feeds)), None, parts)
                 else:
                     labels = [self._labels.fit[index] for index in indices] if self._labels else None
-                    yield self._batches(feeds, self._remembered(indices, feeds), labels)
+                    yield self._batches(feeds, self._remembered(indices, feeds), labels, parts)
 
     def loss(self, batch: Batch, outputs: Feed) -> float:
         """Of one sample on average, in units of the default drift limits."""
@@ -107,10 +110,14 @@ class DistillationData:
             self._answers |= answers
         return [answers.get(index) or self._answers[index] for index in indices]
 
-    def _batches(self, feeds: list[Feed], answers: list[Feed], labels: list[Array] | None) -> list[Batch]:
-        if self.joins:
-            return [Batch(_joined(feeds), _joined(answers), np.concatenate(labels) if labels else None, len(feeds))]
-        return [Batch(feed, answers[n], labels[n] if labels else None, 1) for n, feed in enumerate(feeds)]
+    def _batches(self, feeds: list[Feed], answers: list[Feed], labels: list[Array] | None, parts: int) -> list[Batch]:
+        if not self.joins:
+            return [Batch(feed, answers[n], labels[n] if labels else None, 1) for n, feed in enumerate(feeds)]
+        spans = (slice(start, None, parts) for start in range(min(parts, len(feeds))))
+        return [
+            Batch(_joined(feeds[x]), _joined(answers[x]), np.concatenate(labels[x]) if labels else None, len(feeds[x]))
+            for x in spans
+        ]
 
 
 def _by_shape(samples: Sequence[Feed]) -> list[Array]:

@@ -8,7 +8,6 @@ from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.options import ChangeOptions
-from hssvd_onnx.system.threads import thread_limit
 from hssvd_onnx.training.report import Trained
 
 
@@ -32,7 +31,7 @@ def train(
     from hssvd_onnx.training.distill import distill
 
     usual = torch.get_num_threads()
-    torch.set_num_threads(thread_limit() or usual)
+    torch.set_num_threads(1)  # the trainer has threads of its own
     try:
         return distill(original, student, evaluator, data, how, seconds)
     finally:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hssvd_onnx.system.threads import Mapper
+
 _MOMENTUM, _MEMORY, _REFRESH = 0.9, 0.99, 30
 _PRODUCTS = 3
 """Matrix products with a tensor's basis in each step."""
@@ -68,10 +70,14 @@ class Soap:
         longest = next((n for n in (1024, 768, 512, 384, 256, 192, 128, 64) if cost(n) <= macs), 32)
         self._weights, self._states, self.steps = weights, [_State(weight, longest) for weight in weights], 0
 
-    @torch.no_grad()
-    def step(self, rate: float) -> None:
+    def step(self, rate: float, mapper: Mapper = map) -> None:
+        """`mapper` runs the tensors' updates."""
         self.steps += 1
-        for weight, state in zip(self._weights, self._states, strict=True):
+
+        def update(index: int) -> None:
+            weight, state = self._weights[index], self._states[index]
             if weight.grad is not None:
-                weight.sub_(state.direction(weight.grad, self.steps), alpha=rate * state.size)
+                weight.detach().sub_(state.direction(weight.grad, self.steps), alpha=rate * state.size)
                 weight.grad = None
+
+        list(mapper(update, range(len(self._weights))))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +11,14 @@ import torch
 
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.system.progress import Progress
+from hssvd_onnx.system.threads import Mapper, T, U, parallel, thread_count
 from hssvd_onnx.training.batches import Batch, DistillationData
 from hssvd_onnx.training.checkpoints import Checkpoint
 from hssvd_onnx.training.interpreter import Network, array
 from hssvd_onnx.training.soap import Soap
 
 _STEP_MACS, _BATCH = 1e10, (8, 128)
+_LEAST_SHARED_MACS = 1e8
 _RATE, _MOST_RATE = 5e-3, 0.04
 """A step as a share of a tensor's RMS, for a full batch and a loss at the drift limit. It grows as the loss's root."""
 _WARM_UP, _VALIDATIONS, _PATIENCE, _SETBACKS = 20, 16, 3, 3
@@ -27,7 +29,11 @@ class Trainer:
         self._network, self._data, self._macs = network, data, macs
         self._weights = list(network.weights.values())
         self._size = int(np.clip(_STEP_MACS / max(macs, 1), *_BATCH))
-        self.validation = data.validation(self._size)
+        # Threads that share one small tensor mostly wait for each other, so each takes samples of its own.
+        is_shared = network.device.type == "cpu" and macs * self._size >= _LEAST_SHARED_MACS
+        self._map: Mapper = parallel if is_shared else map
+        self._parts = thread_count() if is_shared else 1
+        self.validation = data.validation(-(-self._size // self._parts))
         self._use_bfloat16 = False
         """Whether products are computed in bfloat16."""
 
@@ -42,7 +48,7 @@ class Trainer:
             missing = self._arrays()[len(checkpoint.weights) :]  # a checkpoint may lack the quantized layers
             checkpoint = replace(checkpoint, weights=[*checkpoint.weights, *missing], best=[*checkpoint.best, *missing])
             self._set(checkpoint.weights)
-        steps = self._data.steps(self._size, np.random.default_rng([seed, int(checkpoint.steps)]))
+        steps = self._data.steps(self._size, self._parts, np.random.default_rng([seed, int(checkpoint.steps)]))
         self._choose_precision(next(steps))
         start = time.monotonic() - checkpoint.seconds
         # The last validation, and the caller's own on onnxruntime, are part of the time.
@@ -57,8 +63,7 @@ class Trainer:
                 self._backward(next(steps))
                 if torch.nn.utils.clip_grad_norm_(self._weights, math.inf).isfinite():
                     rate = peak * min(optimizer.steps / _WARM_UP, 1) * (1 - now / total) / 3**checkpoint.setbacks
-                    with self._precision():
-                        optimizer.step(rate)
+                    optimizer.step(rate, self._map_in_precision)
                 for mean, weight in zip(average, self._weights, strict=True):
                     weight.grad = None
                     mean.lerp_(weight.detach(), max(10 / (optimizer.steps + 10), 0.005))
@@ -90,20 +95,32 @@ class Trainer:
         with self._precision():
             return self._network(batch.feed, self._data.wanted)
 
+    def _map_in_precision(self, work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """PyTorch keeps the precision for each thread."""
+        return self._map(lambda item: self._precision()(work)(item), items)
+
     def _backward(self, batches: Sequence[Batch]) -> None:
-        for batch in batches:
-            outputs = self._forward(batch)
-            gradients = self._data.gradients(batch, _arrays(outputs))
-            reached = [name for name in gradients if outputs[name].requires_grad]
-            seeds = [self._network.tensor(gradients[name] * (batch.count / self._size)) for name in reached]
-            torch.autograd.backward([outputs[name].float() for name in reached], seeds)
+        for gradients in self._map(self._gradients, batches):
+            for weight, gradient in zip(self._weights, gradients, strict=False):
+                if gradient is not None:
+                    weight.grad = gradient if weight.grad is None else weight.grad + gradient
+
+    def _gradients(self, batch: Batch) -> Sequence[torch.Tensor | None]:
+        outputs = self._forward(batch)
+        gradients = self._data.gradients(batch, _arrays(outputs))
+        reached = [name for name in gradients if outputs[name].requires_grad]
+        seeds = [self._network.tensor(gradients[name] * (batch.count / self._size)) for name in reached]
+        ends = [outputs[name].float() for name in reached]
+        return torch.autograd.grad(ends, self._weights, seeds, allow_unused=True) if ends else ()
 
     def _loss(self, batches: Sequence[Batch]) -> float:
-        losses = [self._data.loss(batch, self.outputs(batch)) for batch in batches]
+        losses = list(self._map(lambda batch: self._data.loss(batch, self.outputs(batch)), batches))
         return float(np.average(losses, weights=[batch.count for batch in batches]))
 
     def _choose_precision(self, batches: Sequence[Batch]) -> None:
         """bfloat16, where this machine is faster in it and its rounding is small beside the error to be removed."""
+        if self._network.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+            return  # it is emulated there, so slowly that the trial would take most of a minute
         trials = []
         for self._use_bfloat16 in (False, True):
             self._backward(batches[:1])
