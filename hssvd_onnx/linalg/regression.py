@@ -16,6 +16,7 @@ _JUDGED_OUTPUTS = 64
 _RIDGES = 8, 1, 0.15, 0.02, 0.002
 _GROUP_RIDGE, _GROUP_ROWS = 0.02, 100
 """A group is fitted on about this many rows for each of its columns."""
+_MOST_GAIN = 1.5
 _ONE = np.ones((1, 1), np.float32)
 
 
@@ -26,7 +27,11 @@ class Regression:
     chosen on the rows from `split` on, which must come from samples of their own.
     """
 
-    def __init__(self, patches: Array, targets: Array, weights: Array, kernel: Shape, split: int) -> None:
+    def __init__(
+        self, patches: Array, targets: Array, weights: Array, kernel: Shape, split: int, variances: Array | None = None
+    ) -> None:
+        """With `variances`, each output is scaled up to its own."""
+        self._variances = variances
         weights = weights / weights.sum()
         roots = np.sqrt(weights)
         self.mean, self._target_mean = weights @ patches, weights @ targets
@@ -44,8 +49,16 @@ class Regression:
 
     def refine(self, weight: Array) -> tuple[Array, Array]:
         """A weight of the same shape that is no worse, and its bias."""
-        weight = self._improved(weight, self.patches, self._moments.gram, self._moments.correlation)
+        (weight,) = self._restored([self._solved(weight)])
         return weight, self.bias(weight)
+
+    def _solved(self, weight: Array) -> Array:
+        return self._improved(weight, self.patches, self._moments.gram, self._moments.correlation)
+
+    def _restored(self, chain: Chain) -> Chain:
+        if self._variances is None:
+            return chain
+        return [*chain[:-1], chain[-1] * _gains(self._variances, np.square(apply(chain, self.patches)).sum(0))[:, None]]
 
     def bias(self, weight: Array) -> Array:
         """The best one for a weight."""
@@ -64,7 +77,7 @@ class Regression:
         For a matrix this is reduced-rank regression. A kernel's projection is approximate, like a `constrained` one, so
         its last factor is then solved again on the true patches.
         """
-        weight, weighting = self.refine(weight)[0], replace(self._moments.weighting(_ONE), metric=metric)
+        weight, weighting = self._solved(weight), replace(self._moments.weighting(_ONE), metric=metric)
         approximate = len(weighting.across) > 1
         if approximate and by_outputs:
             outputs = self.patches @ weight.T
@@ -75,6 +88,7 @@ class Regression:
         if (approximate or constrained) and chain[-1].shape[1] <= _WIDEST_SOLVE:
             features = apply(chain[:-1], self.patches)
             chain[-1] = self._improved(chain[-1], features, features.T @ features, _ONE)
+        chain = chain if constrained else self._restored(chain)
         return chain, self._target_mean - apply(chain, self.mean[None])[0]
 
     def _improved(self, weight: Array, rows: Array, gram: Array, across: Array) -> Array:
@@ -108,8 +122,23 @@ class Regression:
         return weight + np.float32(length) * newton(gradient, gram, ridge) if gain > 0 else weight
 
 
+def _gains(wanted: Array, variances: Array) -> Array:
+    """The scales that give outputs their variance back, as in REPAIR (Jordan et al., arXiv:2211.08403).
+
+    Least squares shrinks what it can't predict. Fewer values then pass the next activation, and layer after layer the
+    signal dies away.
+    """
+    return np.asarray(np.sqrt(wanted / np.maximum(variances, 1e-30)).clip(1, _MOST_GAIN), np.float32)
+
+
 def refine_groups(
-    weight: Array, patches: Array, targets: Array, weights: Array, taps: int, groups: int
+    weight: Array,
+    patches: Array,
+    targets: Array,
+    weights: Array,
+    taps: int,
+    groups: int,
+    variances: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """The same regression for all groups of a layer at once, since a depthwise one has a thousand of nine weights each.
 
@@ -117,6 +146,8 @@ def refine_groups(
     """
     weights = (weights / weights.sum()).astype(np.float32)
     mean, wanted = weights @ patches, weights @ targets
+    if variances is not None:  # as a share of the targets' own, which holds for a part of the rows too
+        variances = variances / np.maximum(weights @ np.square(targets - wanted), 1e-30)
     some = slice(None, None, max(len(patches) // (_GROUP_ROWS * weight.shape[1]), 1))
     patches, targets, roots = patches[some], targets[some], np.sqrt(weights[some])[:, None]
 
@@ -126,9 +157,15 @@ def refine_groups(
         return np.ascontiguousarray(by_column.swapaxes(0, 1)).reshape(groups, -1, len(rows))
 
     x, start = grouped((patches - mean) * roots), weight.reshape(groups, -1, weight.shape[1])
-    residual = ((targets - wanted) * roots).T.reshape(groups, -1, len(targets)) - start @ x
+    y = ((targets - wanted) * roots).T.reshape(groups, -1, len(targets))
+    residual = y - start @ x
     gram = (x @ x.swapaxes(1, 2)).astype(np.float64)
     ridge = np.einsum("gkk->g", gram) / weight.shape[1] * max(_GROUP_RIDGE, 2 * weight.shape[1] / len(patches))
     step = np.linalg.solve(gram + (ridge[:, None, None] + 1e-20) * np.eye(weight.shape[1]), x @ residual.swapaxes(1, 2))
     means = np.repeat(grouped(mean[None])[:, :, 0], len(weight) // groups, 0)
-    return (start + step.swapaxes(1, 2)).reshape(weight.shape).astype(np.float32), means, wanted
+    fitted = start + step.swapaxes(1, 2)
+    result = fitted.reshape(weight.shape).astype(np.float32)
+    if variances is not None:
+        own = np.einsum("gok,gkl,gol->go", fitted, gram, fitted).ravel()
+        result *= _gains(variances * np.square(y).sum(2).ravel(), own)[:, None]
+    return result, means, wanted

@@ -46,19 +46,24 @@ class Refit:
 
     def regressions(self, layers: Sequence[Site]) -> list[Regression]:
         """A problem for each group of a layer, or one for several layers that read the same tensor."""
-        first, (patches, targets, weights, split) = layers[0], self._rows(layers)
-        groups = zip(
-            by_group(patches, first.geometry.taps, first.groups), np.split(targets, first.groups, 1), strict=True
-        )
-        return [Regression(rows, target, weights, first.geometry.kernel, split) for rows, target in groups]
+        first, (patches, targets, weights, split, variances) = layers[0], self._rows(layers)
+        spreads = [None] * first.groups if variances is None else np.split(variances, first.groups)
+        groups = by_group(patches, first.geometry.taps, first.groups), np.split(targets, first.groups, 1), spreads
+        return [
+            Regression(x, y, weights, first.geometry.kernel, split, spread)
+            for x, y, spread in zip(*groups, strict=True)
+        ]
 
     def by_groups(self, layer: Layer) -> tuple[Array, Array, Array]:
         """The refitted weight of a layer with many groups, and for each output its mean patch and its mean target."""
-        patches, targets, weights, _ = self._rows([layer])
-        return refine_groups(layer.weight, patches, targets, weights, layer.geometry.taps, layer.groups)
+        patches, targets, weights, _, variances = self._rows([layer])
+        return refine_groups(layer.weight, patches, targets, weights, layer.geometry.taps, layer.groups, variances)
 
-    def _rows(self, layers: Sequence[Site]) -> tuple[Array, Array, Array, int]:
-        """Patches, their targets and their weights, and the row from which they come from samples of their own."""
+    def _rows(self, layers: Sequence[Site]) -> tuple[Array, Array, Array, int, Array | None]:
+        """Patches, their targets and their weights, and the row from which they come from samples of their own.
+
+        Where an activation follows, there are also the variances that the outputs had.
+        """
         first = layers[0]
         count = self._counts[first.name]
         residuals = [self._residual(layer, first) for layer in layers]
@@ -78,23 +83,29 @@ class Refit:
             feed = self.samples[index] if padding else {}
             shares = [statistics[x.name].weights(index, feed, x, original[x.output].shape, padding) for x in layers]
             at, weights = draw(np.mean(shares, 0), quota, np.random.default_rng([self.seed, index, place]))
-            targets = []
+            owns, targets = [], []
             for layer, residual in zip(layers, residuals, strict=True):
-                target = layer.rows(original[layer.output], at)
+                owns.append(own := self._narrowed(layer, layer.rows(original[layer.output], at)))
                 if residual:  # aim at the original sum, so that this branch makes up for the other's error
-                    target = target + layer.rows(original[residual], at)
-                if layer.name in self.state.encodings:
-                    target = narrowed(target.T, self.state.encodings[layer.name]).T
-                if residual:
-                    target = target - layer.rows(compressed[residual], at)
-                targets.append(target)
-            return first.patches(compressed[first.input], at), np.hstack(targets), weights
+                    own = (
+                        own
+                        + self._narrowed(layer, layer.rows(original[residual], at))
+                        - layer.rows(compressed[residual], at)
+                    )
+                targets.append(own)
+            return first.patches(compressed[first.input], at), np.hstack(targets), weights, np.hstack(owns)
 
         order = sorted(range(count), key=lambda index: index % FOLDS == FOLDS - 1)
         gathered = list(parallel(gather, order))
-        split = sum(len(weights) for _, _, weights in gathered[: count - count // FOLDS])
-        patches, targets, weights = map(np.concatenate, zip(*gathered, strict=True))
-        return patches, targets, weights, split
+        split = sum(len(rows[0]) for rows in gathered[: count - count // FOLDS])
+        patches, targets, weights, owns = map(np.concatenate, zip(*gathered, strict=True))
+        if not all(isinstance(layer, Layer) and layer.epilogue.activation for layer in layers):
+            return patches, targets, weights, split, None
+        shares = weights / weights.sum()
+        return patches, targets, weights, split, shares @ np.square(owns - shares @ owns)
+
+    def _narrowed(self, layer: Site, rows: Array) -> Array:
+        return narrowed(rows.T, self.state.encodings[layer.name]).T if layer.name in self.state.encodings else rows
 
     def _residual(self, layer: Site, first: Site) -> str:
         """The other branch of a residual sum, if all of its layers have been fitted."""
