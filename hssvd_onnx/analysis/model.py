@@ -54,6 +54,9 @@ class ModelAnalysis:
     def capabilities(self) -> Capabilities:
         return capabilities(self.target)
 
+    def layer(self, name: str) -> Layer:
+        return next(layer for layer in self.layers if layer.name == name)
+
     def op(self, site: Site) -> Op:
         return self.ops[site.nodes[0]]
 

@@ -73,7 +73,7 @@ def _rows(model: ProbedModel, layer: Layer, cache: ActivationCache) -> tuple[Arr
 
 def _swap(name: str, hinge: Hinge, line: str, model: ModelAnalysis) -> None:
     """The layer's result is no longer what it was, so it takes the new name `line`."""
-    graph, layer = model.graph, next(layer for layer in model.layers if layer.name == name)
+    graph, layer = model.graph, model.layer(name)
     bias = hinge.offset + hinge.slope * (0 if layer.bias is None else layer.bias)
     renamed = replace(layer, nodes=(*layer.nodes[:-1], layer.nodes[-1].edited(outputs=[line])))
     with graph.rewriting([name]):

@@ -14,8 +14,10 @@ from hssvd_onnx.arrays import Array
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.passes.base import Match, Skip
 from hssvd_onnx.passes.refit import Refit
-from hssvd_onnx.passes.restructuring.base import LEAST_SAVING, Alternatives, Change, ProbedModel, RestructuringPass
+from hssvd_onnx.passes.restructuring.base import Alternatives, Change, ProbedModel, RestructuringPass
 from hssvd_onnx.passes.state import RewriteState
+
+_LEAST_SAVING = 0.01
 
 
 class DropBlocks(RestructuringPass):
@@ -33,25 +35,16 @@ class DropBlocks(RestructuringPass):
                 yield Match(names, partial(self._measure, model, block, refit))
 
     def _measure(self, model: ProbedModel, block: ResidualBlock, refit: Refit) -> Sequence[Change]:
-        layer, last = _stand_in(block), model.op(block.layers[-1])
+        last = block.layers[-1]
+        layer, op = _stand_in(last), model.op(last)
         (regression,) = refit.regressions([layer])
-        bias, fitted = regression.bias(layer.weight), regression.refine(layer.weight)
         before = [model.ops[node] for node in (*block.branch, block.sum)]
-        pointwise = replace(
-            last,
-            inputs=last.outputs,
-            input_positions=last.positions,
-            kernel=layer.geometry.kernel,
-            groups=1,
-            residual=False,
-        )
+        pointwise = replace(op, inputs=op.outputs, input_positions=op.positions, kernel=layer.geometry.kernel)
+        pointwise = replace(pointwise, groups=1, residual=False)
+        drop, fit = partial(_drop, last.name, regression.bias(layer.weight)), regression.refine(layer.weight)
         options = (
-            ("a residual block was dropped", replace(before[-1], fused=False), partial(_drop, block, bias)),
-            (
-                "a residual block became one layer",
-                pointwise,
-                partial(_replace, block, replace(layer, weight=fitted[0], bias=fitted[1])),
-            ),
+            ("a residual block was dropped", replace(before[-1], fused=False), drop),
+            ("a residual block became one layer", pointwise, partial(_replace, last.name, *fit)),
         )
         return [
             Change(
@@ -63,21 +56,19 @@ class DropBlocks(RestructuringPass):
                 apply=apply,
             )
             for description, after, apply in options
-            if (saving := model.saving(before, [after])) >= LEAST_SAVING
+            if (saving := model.saving(before, [after])) >= _LEAST_SAVING
         ]
 
 
-def _stand_in(block: ResidualBlock) -> Layer:
-    """A layer from the block's input to its sum, which starts as the identity."""
-    last = block.layers[-1]
-    node = Node.make("Conv" if last.is_conv else "MatMul", [block.input, ""], [block.sum.output], last.name)
-    identity = np.eye(last.outputs, dtype=np.float32)
+def _stand_in(last: Layer) -> Layer:
+    """A layer from a block's input to its sum, which starts as the identity. `last` ends the block's branch."""
+    source, total = last.epilogue.residual, last.epilogue.nodes[0].output
     return replace(
         last,
-        nodes=(node,),
+        nodes=(Node.make("Conv" if last.is_conv else "MatMul", [source, ""], [total], last.name),),
         geometry=last.geometry.along(()),
         groups=1,
-        weight=identity,
+        weight=np.eye(last.outputs, dtype=np.float32),
         bias=None,
         shared=False,
         epilogue=Epilogue(),
@@ -85,12 +76,15 @@ def _stand_in(block: ResidualBlock) -> Layer:
     )
 
 
-def _drop(block: ResidualBlock, bias: Array, model: ModelAnalysis) -> None:
-    last = block.layers[-1]
-    by_channel = bias.reshape(-1, *[1] * len(last.geometry.kernel)).astype(last.dtype)
-    model.graph.emit("Add", [block.input, by_channel], f"{last.name}/bias", block.sum.output)
+def _drop(name: str, bias: Array, model: ModelAnalysis) -> None:
+    """The block is looked up again, since merged tokens or a smaller map give it other tensors."""
+    layer = _stand_in(model.layer(name))
+    by_channel = bias.reshape(-1, *[1] * len(layer.geometry.kernel)).astype(layer.dtype)
+    with model.graph.rewriting([name]):
+        model.graph.emit("Add", [layer.input, by_channel], f"{name}/bias", layer.output)
 
 
-def _replace(block: ResidualBlock, layer: Layer, model: ModelAnalysis) -> None:
-    with model.graph.rewriting([layer.name]):
+def _replace(name: str, weight: Array, bias: Array, model: ModelAnalysis) -> None:
+    layer = replace(_stand_in(model.layer(name)), weight=weight, bias=bias)
+    with model.graph.rewriting([name]):
         layer.rewrite(model.graph, [layer.factor])

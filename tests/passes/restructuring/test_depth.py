@@ -1,8 +1,14 @@
+from functools import partial
+
 import numpy as np
 import pytest
-from graphs import error, feeds, model, ops, probed, proposed
+from graphs import error, feeds, model, ops, probed, proposed, smooth_pictures, vit
 
 from hssvd_onnx import BudgetError, optimize, passes
+from hssvd_onnx.analysis.tokens import find_cuts, token_region
+from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.passes.restructuring.base import edited
+from hssvd_onnx.passes.restructuring.token_merge import merge_tokens
 
 BLOCK = (
     "[up] h = Conv<pads=[1,1,1,1]>(x, u) a = {}(h) [down] d = Conv(a, v, b) s = Add(d, x) [head] features = Conv(s, w)"
@@ -46,3 +52,13 @@ def test_the_search_drops_an_idle_block_unless_it_is_skipped():
     assert [x.axis for x in optimize(original, samples, flops=0.1).report.axes] == ["depth"]
     with pytest.raises(BudgetError):
         optimize(original, samples, flops=0.1, skip=["up"])
+
+
+def test_a_block_is_dropped_from_the_merged_tokens_where_both_are_chosen():
+    found = probed(vit("mean", side=48, width=64), samples := smooth_pictures(16, 48))
+    region = token_region(found, find_cuts(found))
+    merged = found.of(found.edited(partial(merge_tokens, region, [100, 80, 60])))
+    before = Session(merged.graph)(samples[0])["features"]
+    for change in proposed(passes.drop_blocks, found):
+        after = Session(edited(merged, [change.apply]))(samples[0])["features"]
+        assert np.linalg.norm(after - before) < np.linalg.norm(before)
