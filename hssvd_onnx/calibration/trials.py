@@ -60,9 +60,9 @@ class Trials:
         self._cache, self._passed = None, set()
 
     def _run(self, graph: Graph, start: str, count: int) -> list[Feed]:
-        """Trials in graph order share their activations."""
+        """Trials share their activations, until one changes a node that has run."""
         model, count = self._model, min(count, len(self._samples))
-        if not self._cache or not self._passed.isdisjoint(model.graph.readers(start)):
+        if not self._cache or any(graph.producers.get(node.output) is not node for node in self._passed):
             self._cache, self._passed = ActivationCache(model.graph, self._samples, model.choices[self._last]), set()
         self._cache.advance([start], max(count, len(self._cache.states)))
         self._passed.update(model.graph.upstream([start]))
