@@ -24,6 +24,7 @@ from hssvd_onnx.system.progress import track
 _log = logging.getLogger(__name__)
 _REFITTED = 0.7
 """The share of a change's measured drift that is left once the later layers have been refitted."""
+_COMPOUNDS = 4
 _STEP = 5e-4
 """Savings that differ by less than this count as equal."""
 
@@ -49,6 +50,8 @@ class Restructuring:
     def __init__(self, context: Context, search: Search) -> None:
         self._context, self._search = context, search
         self.skipped: dict[str, str] = {}
+        self._compounded: dict[float, float] = {}
+        """The drift of some changes together, by the sum of their own."""
 
     @cached_property
     def _groups(self) -> list[Sequence[Change]]:
@@ -90,9 +93,33 @@ class Restructuring:
 
     def for_share(self, share: float, curve: Curve) -> tuple[Change, ...]:
         """Those in the plan with the least drift that keeps this share, or failing that the cheapest."""
-        kept, drifts = np.array([bundle[:2] for bundle in self._bundles]).T
-        totals = drifts + np.interp(-share / kept, -curve[0], np.sqrt(curve[1]), right=np.inf) ** 2
-        return self._bundles[int(totals.argmin() if np.isfinite(totals).any() else kept.argmin())].changes
+        kept = np.array([bundle.kept for bundle in self._bundles])
+        rest = np.interp(-share / kept, -curve[0], np.sqrt(curve[1]), right=np.inf) ** 2
+        if not np.isfinite(rest).any():
+            return self._bundles[int(kept.argmin())].changes
+        for _ in range(_COMPOUNDS):
+            if not self._try_together(self._bundles[int((self._drifts() + rest).argmin())].changes):
+                break
+        return self._bundles[int((self._drifts() + rest).argmin())].changes
+
+    def _try_together(self, changes: Sequence[Change]) -> bool:
+        """Changes that are harmless alone may compound, as dropped blocks do. Returns whether anything was learnt."""
+        part, trials = [x for x in changes if not x.moves_positions], self._search.trials
+        if not trials or len(part) < 2 or (alone := expected_drift(part)) in self._compounded or alone <= 0:
+            return False
+        graph = edited(self._search.calibrated, (change.apply for change in part))
+        together = _REFITTED * float(trials.losses(graph, graph.inputs[0].name, trials.usual).mean())
+        _log.info("%d changes add up to a drift of %.3g, and together have %.3g", len(part), alone, together)
+        self._compounded[alone] = max(together, alone)
+        return True
+
+    def _drifts(self) -> Array:
+        """Of each bundle. The excess of a sum grows with its square, at the rate of the nearest that were measured."""
+        alone = np.array([expected_drift([x for x in y.changes if not x.moves_positions]) for y in self._bundles])
+        counts = np.array([sum(not x.moves_positions for x in y.changes) for y in self._bundles])
+        sums, together = np.array(sorted(self._compounded.items()) or [(1, 1)]).T
+        excess = alone**2 * np.interp(alone, sums, (together - sums) / sums**2) * (counts > 1)
+        return np.asarray([bundle.drift for bundle in self._bundles] + excess)
 
     def for_drift(self, drift: float, curve: Curve) -> tuple[Change, ...]:
         """Those in the cheapest plan with at most this predicted drift."""

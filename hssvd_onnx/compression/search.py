@@ -36,7 +36,7 @@ _AIM = 0.985
 """A timed budget is aimed at a little short, for the noise in the next timing."""
 _LIKELY = 0.75
 """Where other axes can help, ranks and widths are likely to make this share of the saving."""
-_MEASURED_SAMPLES, _TINY = 64, 1e-12
+_MEASURED_SAMPLES, _FAR, _TINY = 64, 4, 1e-12
 _SOUGHT, _CLOSE_ENOUGH = 0.92, 0.8
 """A search for the drift limit aims at the first share of it, and ends at a model that uses the second."""
 
@@ -125,6 +125,8 @@ class Search:
         if not self._measured:
             self._probe(allocator, likely, rounds=1)
             self._measured = [self._measure(plan) for plan in (allocator.saving(likely().saved / 2), likely())]
+        elif (plan := likely()).drift > _FAR * max(self._measured)[0]:  # a sweep has moved on
+            self._measured = [*self._measured, self._measure(plan)]
         points = {max(1 - plan.saved / now, 1e-3): plan.drift for plan in allocator.curve()[::-1]} | {1.0: 0.0}
         shares = np.array(sorted(points, reverse=True))
         return shares, np.maximum.accumulate(self._corrected(np.array([points[share] for share in shares])))

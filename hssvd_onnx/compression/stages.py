@@ -153,8 +153,10 @@ def _to_budget(context: Context, prepared: PreparedSearch, budget: str, share: f
     if not restructuring.has_changes:
         return _built(context, prepared, search.to_budget(budget, share))
     aim = search.share_of_now(budget, share)
-    curve, failures = search.curve(share=aim), list[BudgetError]()
-    for changes in dict.fromkeys(restructuring.for_share(aim * less, curve) for less in (1, 0.92, 0.8, 1e-3)):
+    curve, failures = search.curve(share=aim), dict[tuple[Change, ...], BudgetError]()
+    for less in (1, 0.92, 0.8, 1e-3):
+        if (changes := restructuring.for_share(aim * less, curve)) in failures:
+            continue
         changed = (
             _prepare_again(context, prepared, restructuring.apply(prepared.model, changes)) if changes else prepared
         )
@@ -162,8 +164,8 @@ def _to_budget(context: Context, prepared: PreparedSearch, budget: str, share: f
             return _built(context, changed, changed.search.to_budget(budget, share))
         except BudgetError as error:
             _log.info("with %d changes, %s", len(changes), error)
-            failures.append(error)
-    raise failures[-1]
+            failures[changes] = error
+    raise list(failures.values())[-1]
 
 
 def _within_limits(context: Context, prepared: PreparedSearch, room: float) -> WorkingModel | None:
