@@ -154,7 +154,7 @@ def _to_budget(context: Context, prepared: PreparedSearch, budget: str, share: f
         return _built(context, prepared, search.to_budget(budget, share))
     aim = search.share_of_now(budget, share)
     curve, failures = search.curve(share=aim), dict[tuple[Change, ...], BudgetError]()
-    for less in (1, 0.92, 0.8, 1e-3):
+    for less in (1, 0.92, 0.8, 0.6, 1e-3):
         if (changes := restructuring.for_share(aim * less, curve)) in failures:
             continue
         changed = (
