@@ -14,9 +14,10 @@ from hssvd_onnx.arrays import Array
 from hssvd_onnx.calibration.statistics import LayerStatistics, Statistics
 from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.context import Context
+from hssvd_onnx.compression.proposals import find_all
 from hssvd_onnx.compression.search import Search
 from hssvd_onnx.compression.working import Contribution, WorkingModel
-from hssvd_onnx.passes import Refit, RewriteState, Skip
+from hssvd_onnx.passes import Refit, RewriteState
 from hssvd_onnx.passes.restructuring.base import Change, ProbedModel, edited
 from hssvd_onnx.passes.whole import Whole
 from hssvd_onnx.system.progress import track
@@ -61,14 +62,7 @@ class Restructuring:
             return []
         cost = budgets.cost_of(context.method.saves, calibrated.target)
         model = ProbedModel(**calibrated.fields, trials=trials, cost=cost, is_gated=context.method.limits_drift)
-        matches = []
-        for restructuring in passes:
-            for found in restructuring.find(model):
-                if isinstance(found, Skip):
-                    _log.debug("%s leaves %s, because %s", restructuring.name, found.layer, found.reason)
-                    self.skipped.setdefault(found.layer, found.reason)
-                else:
-                    matches.append(found)
+        matches, self.skipped = find_all(passes, model)
         groups = [match.apply() for match in track(matches, "trying other structures", context.options.progress)]
         trials.rest()
         for x in (change for group in groups for change in group):

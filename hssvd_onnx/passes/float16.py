@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -90,11 +89,11 @@ class StoreFloat16(ExactPass):
 
     def convert(self, model: ModelAnalysis, names: Sequence[str]) -> Graph:
         """A copy with these weights in float16, unchecked."""
-        graph = model.graph.copy()
-        for found in list(self.find(replace(model, graph=graph))):
+        twin = model.with_copied_graph()
+        for found in list(self.find(twin)):
             if isinstance(found, Match) and found.layers[0] in names:
                 found.apply()
-        return graph
+        return twin.graph
 
 
 def reading_raw_inputs(graph: Graph) -> set[str]:

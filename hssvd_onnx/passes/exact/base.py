@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from onnx import ModelProto
@@ -42,8 +42,9 @@ class ExactPass(Pass[ModelAnalysis, None]):
 
     def apply(self, model: ModelAnalysis, before: Session, samples: Sequence[Feed]) -> Rewritten:
         """`before` runs the model as it was."""
-        graph, changed, skipped, is_matched = model.graph.copy(), list[str](), dict[str, str](), False
-        for found in self.find(replace(model, graph=graph)):
+        twin = model.with_copied_graph()
+        graph, changed, skipped, is_matched = twin.graph, list[str](), dict[str, str](), False
+        for found in self.find(twin):
             if isinstance(found, Skip):
                 _log.debug("%s leaves %s, because %s", self.name, found.layer, found.reason)
                 skipped[found.layer] = found.reason

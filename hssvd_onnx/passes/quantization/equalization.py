@@ -136,5 +136,4 @@ def _equalize(state: RewriteState, boundary: _Boundary, scales: Array) -> None:
         state.update(layer.name, weight.reshape(layer.weight.shape), layer.bias)
     if boundary.others:
         restored = graph.emit("Mul", [name, 1 / scales], f"{name}/restored")
-        for node in (graph.producers[other.output] for other in boundary.others):
-            graph.add(node.edited([restored if read == name else read for read in node.inputs]))
+        graph.rewire([graph.producers[other.output] for other in boundary.others], name, restored)
