@@ -21,12 +21,12 @@ class ResidualBlock:
 def find_blocks(model: ModelAnalysis) -> Iterator[ResidualBlock]:
     graph, shapes = model.graph, model.trace.shapes
     starting = {layer.nodes[0]: layer for layer in (*model.layers, *model.frozen)}
+    sizes = {node.output for node in graph.producers.values() if node.op in SHAPE_ONLY}
     for last in model.layers:
         source = last.epilogue.residual
         if source not in model.trace.live or shapes[source] != shapes[last.output]:
             continue
         total = last.epilogue.nodes[0]
-        sizes = {node.output for node in graph.producers.values() if node.op in SHAPE_ONLY}
         branch = [node for node in graph.upstream([last.output], {source, *sizes}) if node in model.ops]
         inside = {*branch, total}
         readers = (reader for node in branch for name in node.outputs for reader in graph.readers(name))

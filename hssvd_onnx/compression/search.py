@@ -132,6 +132,7 @@ class Search:
         return shares, np.maximum.accumulate(self._corrected(np.array([points[share] for share in shares])))
 
     def _corrected(self, drifts: Array) -> Array:
+        """Predictions and measurements are sorted apart, so that noise can't make the correction run backwards."""
         predicted, measured = np.log(np.sort(self._measured or [(1, 1)], 0)).T
         return np.asarray(drifts * np.exp(np.interp(np.log(drifts + _TINY), predicted, measured - predicted)))
 

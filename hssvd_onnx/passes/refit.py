@@ -78,6 +78,8 @@ class Refit:
         quota = -(-_rows(first) // (count * self._share))
         statistics, padding = self.calibrated.statistics.layers, self.calibrated.padding
 
+        is_activated = all(isinstance(layer, Layer) and layer.epilogue.activation for layer in layers)
+
         def gather(index: int) -> tuple[Array, ...]:
             original, compressed = source.states[index], self._compressed.states[index]
             feed = self.samples[index] if padding else {}
@@ -93,13 +95,14 @@ class Refit:
                         - layer.rows(compressed[residual], at)
                     )
                 targets.append(own)
-            return first.patches(compressed[first.input], at), np.hstack(targets), weights, np.hstack(owns)
+            patches = first.patches(compressed[first.input], at)
+            return patches, np.hstack(targets), weights, np.hstack(owns) if is_activated else np.empty(0)
 
         order = sorted(range(count), key=lambda index: index % FOLDS == FOLDS - 1)
         gathered = list(parallel(gather, order))
         split = sum(len(rows[0]) for rows in gathered[: count - count // FOLDS])
         patches, targets, weights, owns = map(np.concatenate, zip(*gathered, strict=True))
-        if not all(isinstance(layer, Layer) and layer.epilogue.activation for layer in layers):
+        if not is_activated:
             return patches, targets, weights, split, None
         shares = weights / weights.sum()
         return patches, targets, weights, split, shares @ np.square(owns - shares @ owns)
