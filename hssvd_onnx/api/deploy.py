@@ -9,6 +9,7 @@ from hssvd_onnx.compression import stages
 from hssvd_onnx.compression.context import Context, make_context, read
 from hssvd_onnx.compression.distillation import train
 from hssvd_onnx.compression.methods import choose_method
+from hssvd_onnx.compression.preparation import prepare_search
 from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.drift.results import excess, over_limit
 from hssvd_onnx.errors import UsageError
@@ -72,7 +73,7 @@ def _compress_and_build(
     left = 1 - excess(whole_build.drifts) if whole_build else 1.0
     if whole.quantized:  # the search allows for as much of that as onnxruntime showed
         left = min(left / max(1 - whole.quantized.limit_ratio, 1e-3), 1)
-    search = stages.prepare_search(context, whole) if stages.needs_compression(context, whole, share) else None
+    search = prepare_search(context, whole) if stages.needs_compression(context, whole, share) else None
     for room in (left, left / 3, 0) if context.searches else (1,):
         model = stages.compress(context, whole, search, share, room) if search and room else whole
         stored = stages.store(context, train(context, model))

@@ -10,6 +10,7 @@ from hssvd_onnx.compression.context import Context, make_context, read
 from hssvd_onnx.compression.distillation import train
 from hssvd_onnx.compression.methods import Method, choose_method
 from hssvd_onnx.compression.methods.auto import Alone
+from hssvd_onnx.compression.preparation import prepare_search
 from hssvd_onnx.compression.quantization import choose_precisions
 from hssvd_onnx.compression.stages import StoredModel
 from hssvd_onnx.compression.working import WorkingModel
@@ -50,7 +51,7 @@ def run_stages(arguments: OptimizeArguments, method: Method) -> tuple[Context, S
     model = stages.rewrite_exactly(context, WorkingModel(context.original))
     model = choose_precisions(context, model)
     if stages.needs_compression(context, model, arguments.share):
-        search = stages.prepare_search(context, model)
+        search = prepare_search(context, model)
         model = stages.compress(context, model, search, arguments.share)
     model = train(context, model)
     stored = stages.store(context, model)

@@ -13,6 +13,7 @@ from hssvd_onnx.compression import stages
 from hssvd_onnx.compression.context import make_context, read
 from hssvd_onnx.compression.distillation import train
 from hssvd_onnx.compression.methods import choose_method
+from hssvd_onnx.compression.preparation import prepare_search
 from hssvd_onnx.compression.quantization import choose_precisions
 from hssvd_onnx.compression.smaller_pictures import smaller_picture
 from hssvd_onnx.compression.working import WorkingModel
@@ -68,7 +69,7 @@ def run(arguments: SweepArguments) -> Sweep:
     with limit_threads(arguments.threads):
         context = make_context(read(arguments.model, arguments.calibration, method), method)
         exact = choose_precisions(context, stages.rewrite_exactly(context, WorkingModel(context.original)))
-        prepared = stages.prepare_search(context, exact)
+        prepared = prepare_search(context, exact)
         prepared.search.hurry(budget, shares)
         for share in shares:
             try:
