@@ -2,12 +2,14 @@ from itertools import compress, product
 
 import numpy as np
 import pytest
-from graphs import feeds, model
+from graphs import evaluator_of, feeds, model
 
 from hssvd_onnx.analysis.model import analyze
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.passes.quantization.finder import find_kernels
 from hssvd_onnx.passes.quantization.precision import Noise, PrecisionChoice
+from hssvd_onnx.passes.quantization.quantizer import measure_ranges
+from hssvd_onnx.system.progress import silent
 from hssvd_onnx.targets import Cpu, Rk3588
 
 TEXT = """(float[1, 32, 40, 40] x) => (float[1, 32, 40, 40] y) {
@@ -49,3 +51,14 @@ def test_the_outputs_of_an_npu_build_have_one_type(last):
 
     assert outputs_in_int8(Noise()) == ({"y", "z"} if last == "Relu" else set())
     assert outputs_in_int8(Noise(tensors={"y": 2})) == set()
+
+
+def test_the_rounding_of_an_output_is_priced_at_the_drift_that_it_causes():
+    """Nearly all of these scores are below one step, where a gradient would overrate the rounding."""
+    text = "(float[1, 32, 20, 20] x) => (float[1, 32, 20, 20] y) { a = Conv(x, u, b) y = Sigmoid(a) }"
+    proto, samples = model(text, u=(32, 32, 1, 1), b=np.full(32, -7.0)), feeds(16, x=(1, 32, 20, 20))
+    analysis, evaluator = analyze(load_graph(proto), samples[0], Rk3588()), evaluator_of(proto, samples)
+    ranges, _ = measure_ranges(analysis, list(find_kernels(analysis, True)), evaluator, 0, silent)
+    (drift,) = evaluator.measure(lambda feed: {"y": ranges.grids["y"].round(evaluator.session(feed)["y"])})
+    assert drift.drift > 0
+    assert ranges.noise.tensors["y"] == pytest.approx(drift.drift / drift.limit, rel=0.2)
