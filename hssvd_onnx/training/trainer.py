@@ -1,5 +1,6 @@
 """Distillation against the clock, keeping the weights that do best on held-out samples."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from hssvd_onnx.training.checkpoints import Checkpoint
 from hssvd_onnx.training.interpreter import Network, array
 from hssvd_onnx.training.soap import Soap
 
+_log = logging.getLogger(__name__)
 _STEP_MACS, _BATCH = 1e10, (8, 128)
 _LEAST_SHARED_MACS = 1e8
 _RATE, _MOST_RATE = 5e-3, 0.04
@@ -71,6 +73,7 @@ class Trainer:
             checkpoint.weights = self._arrays()
             self._set(list(map(array, average)))
             loss, stalled = self._loss(self.validation), stalled + 1
+            _log.info("%d steps took the loss from %.3g to %.3g", checkpoint.steps, checkpoint.first_loss, loss)
             if loss < checkpoint.best_loss:
                 checkpoint, stalled = replace(checkpoint, best=self._arrays(), best_loss=loss), 0
             elif stalled == _PATIENCE or not loss < 1.5 * checkpoint.best_loss:
