@@ -27,7 +27,10 @@ def test_a_second_lossy_stage_is_fitted_to_the_original_and_judged_against_it():
 
 
 def test_a_stage_makes_up_for_an_earlier_ones_loss():
-    """The first stage is crude. Optimizing its saved result can only imitate that, and a later stage does better."""
+    """The first stage is crude. Optimizing its saved result can only imitate that, and a later stage does better.
+
+    Layers on a smaller map have nothing in the original to be fitted to, so the resolution stays.
+    """
     options = CompressionOptions(method="balf"), CompressionOptions(without=["resolution"])
     crude, careful = (choose_method(each, "flops") for each in options)
     reference = read(CNN, IMAGES, careful)
