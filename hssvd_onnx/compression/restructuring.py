@@ -16,8 +16,8 @@ from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.context import Context
 from hssvd_onnx.compression.proposals import find_all
 from hssvd_onnx.compression.search import Search
-from hssvd_onnx.compression.working import Contribution, WorkingModel
-from hssvd_onnx.passes import Refit, RewriteState
+from hssvd_onnx.compression.working import Contribution, WorkingModel, apply_exact
+from hssvd_onnx.passes import Refit, RewriteState, merge_linear_layers
 from hssvd_onnx.passes.restructuring.base import Change, ProbedModel, edited
 from hssvd_onnx.passes.whole import Whole
 from hssvd_onnx.system.progress import track
@@ -133,7 +133,7 @@ class Restructuring:
                     Contribution(x.axis, [x.description], each * x.saving, expected_drift([x])) for x in part
                 ]
                 analysis = self._refitted(changed, _mirrored(analysis, part), {x for c in part for x in c.layers})
-        return replace(
+        restructured = replace(
             model,
             analysis=analysis,
             teacher=_mirrored(model.teacher or model.analysis, changes),
@@ -141,6 +141,7 @@ class Restructuring:
             contributions=tuple(contributions),
             quantized=None,
         )
+        return apply_exact(self._context, restructured, [merge_linear_layers])
 
     def _refitted(self, model: ModelAnalysis, teacher: ModelAnalysis, changed: set[str]) -> ModelAnalysis:
         """In a hurry, since the search for ranks that follows refits every layer again."""

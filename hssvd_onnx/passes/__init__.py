@@ -8,6 +8,7 @@ from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, Sizes, Wid
 from hssvd_onnx.passes.exact.base import ExactPass
 from hssvd_onnx.passes.exact.batch_normalization import FoldBatchNormalization
 from hssvd_onnx.passes.exact.column_pairs import PairColumns
+from hssvd_onnx.passes.exact.linear_chains import MergeLinearLayers
 from hssvd_onnx.passes.exact.query_key import FoldQueryKey
 from hssvd_onnx.passes.exact.redundancy import RemoveDeadChannels, SplitLowRank
 from hssvd_onnx.passes.exact.split_concat import RemoveSplitConcat
@@ -53,6 +54,7 @@ __all__ = [
     "fold_query_key",
     "hoist_token_selection",
     "lower_resolution",
+    "merge_linear_layers",
     "merge_tokens",
     "narrow",
     "pair_columns",
@@ -69,6 +71,7 @@ __all__ = [
 fold_batch_normalization = FoldBatchNormalization()
 fold_query_key = FoldQueryKey()
 hoist_token_selection = HoistTokenSelection()
+merge_linear_layers = MergeLinearLayers()
 pair_columns = PairColumns()
 rearrange_thin_convolutions = RearrangeThinConvolutions()
 remove_dead_channels = RemoveDeadChannels()

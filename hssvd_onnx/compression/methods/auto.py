@@ -19,6 +19,7 @@ class Recipe(Method):
             passes.fold_batch_normalization,
             passes.remove_dead_channels,
             passes.hoist_token_selection,
+            passes.merge_linear_layers,
             passes.split_low_rank,
         ]
         if target.pads_channels and self.saves == "latency":  # these trade MACs for time

@@ -49,9 +49,24 @@ def test_a_branch_that_something_else_reads_stays():
 
 def test_the_search_drops_an_idle_block_unless_it_is_skipped():
     original, samples = network(BLOCK.format("Relu"), gain=0.01), feeds(80, x=(1, 16, 6, 6))
-    assert [x.axis for x in optimize(original, samples, flops=0.1).report.axes] == ["depth"]
+    assert [x.axis for x in optimize(original, samples, flops=0.1).report.axes] == ["exact", "depth"]
     with pytest.raises(BudgetError):
         optimize(original, samples, flops=0.1, skip=["up"])
+
+
+def test_a_block_that_became_one_layer_is_merged_with_the_next_and_reported_as_dropped():
+    original, samples = network(BLOCK.format("Neg"), centre=True), feeds(80, x=(1, 16, 6, 6))
+    result, report = optimize(original, samples, flops=0.1, weights="keep", without=["rank", "width"])
+    assert ops(result) == ["Conv"]
+    assert error(original, result, samples[0]) < 1e-4
+    rows = {layer.name: (layer.form, layer.macs_before) for layer in report.layers}
+    assert (rows["down"], rows["head"]) == (("whole", 36 * 16 * 64), ("dropped", 36 * 32 * 16))
+    assert sum(layer.macs_after for layer in report.layers) == report.after.macs
+
+
+def test_the_report_says_why_a_block_stayed():
+    original, samples = network(BLOCK.format("Relu")), feeds(80, x=(1, 16, 6, 6))
+    assert "--skip" in optimize(original, samples, skip=["up"]).report.not_restructured["down"]
 
 
 def test_a_block_is_dropped_from_the_merged_tokens_where_both_are_chosen():
