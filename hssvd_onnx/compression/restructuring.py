@@ -136,6 +136,7 @@ class Restructuring:
         restructured = replace(
             model,
             analysis=analysis,
+            unrestructured=model.unrestructured or model.analysis,
             teacher=_mirrored(model.teacher or model.analysis, changes),
             changes=(*model.changes, *changes),
             contributions=tuple(contributions),

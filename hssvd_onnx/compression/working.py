@@ -64,6 +64,8 @@ class WorkingModel:
     notes: tuple[str, ...] = ()
     changes: tuple[Change, ...] = ()
     """To its activations, positions and blocks."""
+    unrestructured: ModelAnalysis | None = None
+    """The model before the first of those changes."""
     contributions: tuple[Contribution, ...] = ()
     left_alone: Mapping[str, str] = field(default_factory=dict)
     """Why the restructuring passes passed over some layers."""

@@ -102,6 +102,7 @@ def build_report(context: Context, stored: StoredModel, size: int, in_sweep: boo
         score_after=verdict.score,
         trade_off=curve,
         axes=describe_axes(context.original, model),
+        not_restructured=dict(model.left_alone),
     )
 
 

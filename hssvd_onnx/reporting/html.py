@@ -79,6 +79,9 @@ def _layers(report: Report) -> Iterator[str]:
     for reason, rows in reasons.items():
         table = _table([("layer", "op", "MACs"), *rows])
         yield f"<details>{_tag('summary', f'{len(rows)} because {reason}')}{table}</details>"
+    if report.not_restructured:
+        table = _table([("layer", "because"), *report.not_restructured.items()])
+        yield f"<details>{_tag('summary', 'Layers that the other axes passed over')}{table}</details>"
     if lines := tables.precisions(report):
         rows = [(layer.name, layer.precision, layer.float_reason) for layer in report.layers]
         table = _table([("layer", "precision", "in float because"), *rows])

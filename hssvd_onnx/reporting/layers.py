@@ -73,12 +73,23 @@ def describe_layers(model: WorkingModel) -> list[LayerReport]:
         else:
             reason = _reason(analysis, site, proposed, site.name in offered)
             reports.append(LayerReport(site.name, site.op, "whole", [], {}, [], reason, macs, macs))
+    if model.unrestructured:
+        reports = _from_before(model.unrestructured, reports)
     reports += [LayerReport(x.name, x.op, "whole", [], {}, [], x.reason) for x in analysis.refusals]
     return [_with_precision(model, analysis, report) for report in reports]
 
 
+def _from_before(before: ModelAnalysis, reports: list[LayerReport]) -> list[LayerReport]:
+    """Count each layer's MACs from before the model was restructured, and list the layers that are gone since."""
+    now, earlier = {report.name: report for report in reports}, []
+    for site in all_sites(before):
+        gone = LayerReport(site.name, site.op, "dropped", [], {}, [], "", macs_after=0)
+        earlier.append(replace(now.pop(site.name, gone), macs_before=int(before.op(site).macs)))
+    return [*earlier, *now.values()]
+
+
 def _with_precision(model: WorkingModel, analysis: ModelAnalysis, layer: LayerReport) -> LayerReport:
-    if not (model.quantized or model.float_reasons):
+    if layer.form == "dropped" or not (model.quantized or model.float_reasons):
         return layer
     in_int8 = {kernel.name for kernel in model.quantized.kernels if kernel.site} if model.quantized else set()
     if not in_int8.isdisjoint([layer.name, *layer.nodes]):

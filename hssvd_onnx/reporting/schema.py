@@ -96,6 +96,8 @@ class Report:
     score_after: float | None
     trade_off: TradeOff | None
     axes: list[AxisReport] = field(default_factory=list)
+    not_restructured: dict[str, str] = field(default_factory=dict)
+    """Why the axes other than rank and width passed over some layers."""
 
 
 @dataclass(frozen=True)
