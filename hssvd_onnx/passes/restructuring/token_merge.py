@@ -1,7 +1,8 @@
 """Writing token merging into a graph, with static shapes.
 
 Tokens alternate between two sets, as in ToMe (Bolya et al., arXiv:2210.09461). Each source finds the most similar
-destination. The sources that are most alike theirs and get least attention are averaged into them. A token's size is
+destination. The sources that are most alike theirs and get least attention are averaged into them. A mean is shorter
+than its parts, so it gets their mean length back, as in Token Fusion (Kim et al., arXiv:2312.01026). A token's size is
 the number of original tokens that it stands for, and its logarithm is added to later attention scores.
 """
 
@@ -59,10 +60,13 @@ class _Writer:
         sources, destinations = (op("Gather", stream, at, axis=1) for at in places)
         source_sizes, destination_sizes = (op("Gather", sizes, at, axis=1) for at in places)
 
-        cosines = op("MatMul", self._unit(sources), self._flipped(self._unit(destinations)))
-        nearest, partners = self._top(cosines, 1)
+        source_lengths, destination_lengths = self._lengths(sources), self._lengths(destinations)
+        directions = self._flipped(op("Div", destinations, destination_lengths))
+        nearest, partners = self._top(op("MatMul", op("Div", sources, source_lengths), directions), 1)
         attention = op("Gather", self._attention(cut, before), places[0], axis=2)
-        worth = op("Mul", attention, op("Sub", self._number(1), self._flipped(nearest)))
+        # One block's attention is a noisy guide to what later ones will want, so a token's size counts as much.
+        importance = op("Sqrt", op("Mul", attention, self._flipped(source_sizes)))
+        worth = op("Mul", importance, op("Sub", self._number(1), self._flipped(nearest)))
         staying = self._top(worth, after - special - len(places[1]))[1]
         kept = self._one_hot(self._flipped(staying), np.arange(len(places[0])))  # [batch, staying, sources]
         leaving = op("Sub", self._number(1), graph.reduce("ReduceSum", kept, 1))
@@ -70,8 +74,12 @@ class _Writer:
         joined = op("Mul", joined, op("Mul", leaving, self._flipped(source_sizes)))  # [batch, destinations, sources]
 
         grown = op("Add", destination_sizes, graph.reduce("ReduceSum", joined, 2))
-        own = op("Mul", destinations, op("Div", destination_sizes, grown))
-        means = op("Add", own, op("MatMul", op("Div", joined, grown), sources))
+        own_share, shares = op("Div", destination_sizes, grown), op("Div", joined, grown)
+        means, lengths = (
+            op("Add", op("Mul", own, own_share), op("MatMul", shares, others))
+            for own, others in ((destinations, sources), (destination_lengths, source_lengths))
+        )
+        means = op("Mul", means, op("Div", lengths, self._lengths(means)))
         merged, sizes = (
             op("Concat", *([graph.part(whole, 1, 0, special)] if special else []), new, op("MatMul", kept, old), axis=1)
             for whole, new, old in ((stream, means, sources), (sizes, grown, source_sizes))
@@ -122,8 +130,8 @@ class _Writer:
     def _heads(self, softmax: Node) -> int:
         return math.prod(self._trace.shapes[softmax.output][:-2]) // self._batch
 
-    def _unit(self, rows: str) -> str:
-        return self._op("Div", rows, self._op("Add", self._graph.reduce("ReduceL2", rows, 2), self._number(1e-4)))
+    def _lengths(self, rows: str) -> str:
+        return self._op("Add", self._graph.reduce("ReduceL2", rows, 2), self._number(1e-4))
 
     def _top(self, values: str, count: int) -> Sequence[str]:
         """The greatest values along the last axis, and their indices."""

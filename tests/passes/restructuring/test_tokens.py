@@ -45,9 +45,10 @@ def test_a_merge_is_the_one_that_the_rule_describes():
     x, attention = values["y0"][0], values["e0"][0, :, 0].sum(0)
     unit, sources, destinations = x / np.linalg.norm(x, axis=1, keepdims=True), range(2, 37, 2), range(1, 37, 2)
     partner = {s: max(destinations, key=lambda d: unit[s] @ unit[d]) for s in sources}
-    ranked = sorted(sources, key=lambda s: -attention[s] * (1 - unit[s] @ unit[partner[s]]))
-    means = [x[[d, *(s for s in ranked[8:] if partner[s] == d)]].mean(0) for d in destinations]
-    np.testing.assert_allclose(values[stream][0], [x[0], *means, *x[ranked[:8]]], atol=1e-5)
+    ranked = sorted(sources, key=lambda s: -np.sqrt(attention[s]) * (1 - unit[s] @ unit[partner[s]]))
+    parts = [x[[d, *(s for s in ranked[8:] if partner[s] == d)]] for d in destinations]
+    means = [part.mean(0) / np.linalg.norm(part.mean(0)) * np.linalg.norm(part, axis=1).mean() for part in parts]
+    np.testing.assert_allclose(values[stream][0], [x[0], *means, *x[ranked[:8]]], atol=1e-4)
 
 
 class Encoder(torch.nn.Module):
