@@ -37,15 +37,17 @@ class DropBlocks(RestructuringPass):
     def _measure(self, model: ProbedModel, block: ResidualBlock, refit: Refit) -> Sequence[Change]:
         last = block.layers[-1]
         layer, op = _stand_in(last), model.op(last)
-        (regression,) = refit.regressions([layer])
         before = [model.ops[node] for node in (*block.branch, block.sum)]
         pointwise = replace(op, inputs=op.outputs, input_positions=op.positions, kernel=layer.geometry.kernel)
-        pointwise = replace(pointwise, groups=1, residual=False)
-        drop, fit = partial(_drop, last.name, regression.bias(layer.weight)), regression.refine(layer.weight)
-        options = (
-            ("a residual block was dropped", replace(before[-1], fused=False), drop),
-            ("a residual block became one layer", pointwise, partial(_replace, last.name, *fit)),
-        )
+        afters = replace(before[-1], fused=False), replace(pointwise, groups=1, residual=False)
+        savings = [model.saving(before, [after]) for after in afters]
+        if max(savings) < _LEAST_SAVING:
+            return []
+        (regression,) = refit.regressions([layer])
+        edits = {
+            "a residual block was dropped": partial(_drop, last.name, regression.bias(layer.weight)),
+            "a residual block became one layer": partial(_replace, last.name, *regression.refine(layer.weight)),
+        }
         return [
             Change(
                 axis=self.axis,
@@ -55,8 +57,8 @@ class DropBlocks(RestructuringPass):
                 drift=float(model.trials.losses(model.edited(apply), block.input, model.trials.usual).mean()),
                 apply=apply,
             )
-            for description, after, apply in options
-            if (saving := model.saving(before, [after])) >= _LEAST_SAVING
+            for (description, apply), saving in zip(edits.items(), savings, strict=True)
+            if saving >= _LEAST_SAVING
         ]
 
 
