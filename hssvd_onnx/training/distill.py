@@ -20,6 +20,7 @@ from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.training.batches import DistillationData
 from hssvd_onnx.training.interpreter import Network, array
 from hssvd_onnx.training.labels import Supervision
+from hssvd_onnx.training.output_rounding import without_output_rounding
 from hssvd_onnx.training.report import Trained, TrainingReport
 from hssvd_onnx.training.trainer import Trainer
 from hssvd_onnx.training.weights import trainable
@@ -43,16 +44,18 @@ def distill(
     how.progress("preparing to train", 0, 1)
     labels = None if how.labels is None else Supervision(how.labels, evaluator, data)
     distillation = DistillationData(original, graph, student.trace, evaluator, data, labels)
-    network = Network(graph, names, student.trace.dtypes, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    unrounded = without_output_rounding(graph)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    network = Network(unrounded, names, student.trace.dtypes, device)
     trainer = Trainer(network, distillation, float(sum(op.macs for op in student.ops.values())))
-    given = evaluator.open(graph)
-    _check_faithful(trainer, given, _FAITHFUL_IN_INT8 if quantized_nodes(graph) else _FAITHFUL)
+    _check_faithful(trainer, evaluator.open(unrounded), _FAITHFUL_IN_INT8 if quantized_nodes(graph) else _FAITHFUL)
     path = _checkpoint(how, original, graph, data, labels)
     resumed = bool(path and path.exists())
 
-    def scores(session: Session) -> list[float]:
+    def scores(candidate: Graph) -> list[float]:
         """The loss, and without labels also the drift, since those are what was asked to fall."""
-        losses = parallel(lambda batch: batch.count * distillation.loss(batch, session(batch.feed)), trainer.validation)
+        session, smooth = evaluator.open(candidate), evaluator.open(without_output_rounding(candidate))
+        losses = parallel(lambda batch: batch.count * distillation.loss(batch, smooth(batch.feed)), trainer.validation)
         loss = sum(losses) / sum(batch.count for batch in trainer.validation)
         if labels:
             return [loss]
@@ -62,12 +65,12 @@ def distill(
             drifts = evaluator.compare(parallel(lambda x: [(x.feed, x.answers, session(x.feed))], trainer.validation))
         return [loss, sum(drift.drift / drift.limit for drift in drifts)]
 
-    before = scores(given)
+    before = scores(graph)
     checkpoint = trainer.train(start + seconds, how.seed, path, how.progress)
     trained = graph.copy()
     for name, best in zip(names, checkpoint.best, strict=True):
         trained.tensors[name] = array(network.as_stored(name, network.tensor(best))).astype(graph.tensors[name].dtype)
-    after = scores(evaluator.open(trained))
+    after = scores(trained)
     improved = bool(after[0] < before[0] and np.less_equal(after, before).all())
     report = TrainingReport(
         improved,
