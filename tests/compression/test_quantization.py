@@ -190,7 +190,7 @@ def test_training_mends_integer_weights_and_keeps_their_range():
     assert not np.array_equal(after, onnx.numpy_helper.to_array(tensor))
 
 
-def test_optimize_trains_the_quantized_model():
+def test_optimize_trains_a_compressed_model_and_still_quantizes_it():
     small, report = optimize(CNN, CALIBRATION, dtype="i8", flops=0.15, finetune="8s")
     assert (report.dtype, report.training.barriers, "QuantizeLinear" in ops(small)) == ("i8", [], True)
     assert report.training.loss_after <= report.training.loss_before
