@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from hssvd_onnx.analysis.discontinuities import deciding_shapes
+from hssvd_onnx.analysis.focus import focus_slices
 from hssvd_onnx.analysis.layers import Layer, Refusal, find_layers
 from hssvd_onnx.analysis.op_shapes import conversion, op_shapes
 from hssvd_onnx.analysis.sites import Site
@@ -114,6 +115,8 @@ def analyze(
     graph.prune()
     shapes, (found, refusals) = trace(graph, feed), find_layers(graph)
     ops = _with_precisions(graph, op_shapes(graph, shapes, found), in_int8)
+    if not capabilities(target).is_this_machine:  # an NPU's compiler makes one layer of these and their Concat
+        ops = {**ops, **{node: replace(ops[node], fused=True) for node in focus_slices(graph, shapes) if node in ops}}
     layers = [layer for layer in found if layer.nodes[0] in ops]
     refusals += [Refusal(x.name, x.op, "it doesn't depend on the inputs") for x in found if x.nodes[0] not in ops]
     pinned = deciding_shapes(graph, shapes, [layer.nodes[0] for layer in layers])

@@ -2,9 +2,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from graphs import model
+from graphs import feeds, model
 
 from hssvd_onnx import optimize
+from hssvd_onnx.analysis.model import analyze
+from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.targets import Capabilities, Cpu, Op, Rk3588
 
 CONV = Op("conv", 64, 96, 400, 400, (3, 3), activation="silu")
@@ -54,3 +56,13 @@ def test_a_resize_by_a_fraction_is_priced_on_the_cpu():
     up, down = (Op("elementwise", 32, 32, side**2, 40**2, op_type="Resize") for side in (80, 36))
     assert (Rk3588().falls_to_cpu(up), Rk3588().falls_to_cpu(down)) == (False, True)
     assert Rk3588().time(down) > 5 * Rk3588().time(up)
+
+
+@pytest.mark.parametrize(("target", "is_free"), [(Rk3588(), True), (Cpu(), False)])
+def test_the_slices_of_a_focus_layer_are_free_on_the_npu(target, is_free):
+    corners = {"a": [0, 0], "b": [1, 0], "c": [0, 1], "d": [1, 1]}
+    slices = " ".join(f"{name}2 = Slice(x, {name}, ends, axes, steps)" for name in corners)
+    text = f"(float[1, 3, 64, 64] x) => (float[1, 12, 32, 32] y) {{ {slices} y = Concat<axis=1>(a2, b2, c2, d2) }}"
+    graph = load_graph(model(text, **corners, ends=[64, 64], axes=[2, 3], steps=[2, 2]))
+    times = [target.time(op) for op in analyze(graph, feeds(1, x=(1, 3, 64, 64))[0], target).ops.values()]
+    assert [time == 0 for time in times] == [is_free] * 4 + [False]
