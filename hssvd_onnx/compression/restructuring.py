@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 _REFITTED = 0.7
 """The share of a change's measured drift that is left once the later layers have been refitted."""
 _COMPOUNDS = 4
-_STEP = 5e-4
+_STEP = 2e-4
 """Savings that differ by less than this count as equal."""
 
 Curve = tuple[Array, Array]

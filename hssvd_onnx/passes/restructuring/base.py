@@ -12,7 +12,7 @@ from hssvd_onnx.passes.base import Match, Skip
 from hssvd_onnx.passes.lossy import OptimizingPass
 from hssvd_onnx.targets.base import Op
 
-LEAST_SAVING = 0.002
+LEAST_SAVING = 5e-4
 """A change that saves less than this share of the model isn't worth a trial."""
 
 
