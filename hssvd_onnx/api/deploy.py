@@ -12,14 +12,14 @@ from hssvd_onnx.compression.methods import choose_method
 from hssvd_onnx.compression.preparation import prepare_search
 from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.drift.results import excess, over_limit
-from hssvd_onnx.errors import UsageError
+from hssvd_onnx.errors import BudgetError, UsageError
 from hssvd_onnx.graph.io import model_files, save_model
 from hssvd_onnx.options import (
     OptimizeArguments,
 )
 from hssvd_onnx.reporting.schema import Report
 from hssvd_onnx.rknn.build import Build
-from hssvd_onnx.rknn.exporter import Exporter
+from hssvd_onnx.rknn.exporter import ROOM, Exporter
 from hssvd_onnx.rknn.options import ExportOptions
 from hssvd_onnx.rknn.report import ExportReport
 from hssvd_onnx.system.files import check_outputs, is_replaceable
@@ -44,12 +44,19 @@ def deploy(
 
     def attempt(dtype: str) -> tuple[WorkingModel, Build | None]:
         context = make_context(reference, method, dtype, for_npu=exporter.quantizes(dtype))
-        model, build = stages.rewrite_exactly(context, WorkingModel(context.original)), None
+        exact = stages.rewrite_exactly(context, WorkingModel(context.original))
+        model, build = exact, None
         if dtype == "i8":  # rounding may be in trouble by itself, and it takes its part of the limit
-            model, build = exporter.quantize_and_build(context, model)
+            model, build = exporter.quantize_and_build(context, exact)
             if not build or excess(build.drifts) > 1:
                 return model, build
         stored, build = _compress_and_build(context, arguments.share, exporter, model, build)
+        if model.quantized and (used := excess(build.enforced)) > 1:  # a smaller model may suffer more from int8
+            model, safer = exporter.quantize_and_build(context, exact, ROOM * model.quantized.limit_ratio / used)
+            if model.quantized and safer and excess(safer.drifts) <= 1:
+                stored, build = _compress_and_build(context, arguments.share, exporter, model, safer)
+            if arguments.latency and excess(build.enforced) > 1:  # in float16, that share would be no saving at all
+                raise BudgetError(f"--latency {arguments.latency:g} leaves a model that int8 damages: allow more time")
         results.append(describe(context, stored))
         return stored.model, build
 

@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 MIN_SAMPLES = 5
 _SYNTHETIC = 12
 _WITHOUT_FLOAT16 = ("rv1103", "rv1106")
-_ROOM = 0.9
+ROOM = 0.9
 """The share of the limits that int8 may use on onnxruntime, which leaves out float16 and the toolkit's own tensors."""
 
 
@@ -103,14 +103,15 @@ class Exporter:
         self._progress("compiling and simulating", 1, 1)
         return build
 
-    def quantize_and_build(self, context: Context, model: WorkingModel) -> tuple[WorkingModel, Build | None]:
+    def quantize_and_build(
+        self, context: Context, model: WorkingModel, room: float = ROOM
+    ) -> tuple[WorkingModel, Build | None]:
         """Choose precisions, and again more carefully if the simulator drifts further than onnxruntime foretold.
 
         If no layer is worth quantizing there is no build, unless the user has asked for int8.
         """
         if not context.quantizes:
             return model, self.build(model.graph, context.dtype)
-        room = _ROOM
         for attempt in range(2):
             chosen = choose_precisions(context, model, room)
             if not (chosen.quantized and chosen.mixed_precision):
@@ -125,7 +126,7 @@ class Exporter:
             _log.info("int8 uses %.3g of the limit on onnxruntime, and %.3g on the simulator", foretold, used)
             if used <= 1:
                 break
-            room = _ROOM * foretold / used
+            room = ROOM * foretold / used
         return chosen, build
 
     def deliver(self, attempt: Callable[[str], tuple[WorkingModel, Build | None]]) -> ExportReport:

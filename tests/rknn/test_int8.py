@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,13 @@ import onnx
 import pytest
 from graphs import assert_same, feeds, model, ops, run
 
-from hssvd_onnx import DataError, ModelError, UsageError, export, optimize
+from hssvd_onnx import BudgetError, DataError, ModelError, UsageError, export, optimize
+from hssvd_onnx.api.deploy import deploy
 from hssvd_onnx.compression import quantization
+from hssvd_onnx.options import OptimizeArguments
 from hssvd_onnx.rknn import exporter
+from hssvd_onnx.rknn.build import Build, Builder
+from hssvd_onnx.rknn.options import ExportOptions
 
 toolkit = pytest.mark.skipif(not os.environ.get("HSSVD_TEST_RKNN"), reason="set HSSVD_TEST_RKNN to install the toolkit")
 MAP = (1, 32, 24, 24)
@@ -136,3 +141,24 @@ def test_samples_that_cannot_be_simulated_are_refused_before_the_build(tmp_path,
     with pytest.raises(DataError, match=cause):
         export(proto, tmp_path / "m.rknn", simulate=(np.ones(shape, np.float32), tmp_path / "out.npz"))
     assert not list(tmp_path.iterdir())
+
+
+@toolkit
+def test_a_time_budget_that_int8_cannot_hold_is_refused_and_not_met_in_float16(monkeypatch, tmp_path):
+    """This simulator is true to the whole model, and finds every smaller one just over the limit."""
+    dtypes = []
+
+    def build(self, mixed, dtype, conversion_only):
+        dtypes.append(dtype)
+        drifts = self.evaluator.measure(self.evaluator.open(getattr(mixed, "graph", mixed)))
+        enforced = [replace(x, upper=1.01 * x.limit) for x in drifts] if conversion_only else drifts
+        return Build(b"", dtype, None, [], drifts, enforced, None, None)
+
+    monkeypatch.setattr(Builder, "__call__", build)
+    onnx.save(convolutions(), source := tmp_path / "model.onnx")
+    arguments = OptimizeArguments(source, feeds(40, x=MAP), latency=0.95, target="rk3588", dtype="i8")
+    with pytest.raises(BudgetError, match="leaves a model that int8 damages"):
+        deploy(arguments, source, tmp_path / "m.rknn", ExportOptions(), print)
+    assert dtypes[:3] == ["i8"] * 3
+    assert "fp" not in dtypes
+    assert not list(tmp_path.glob("m.*"))
