@@ -125,13 +125,15 @@ class Restructuring:
         """Positions change first, since the layers on new positions can only be fitted to a model that has them too."""
         _log.info("restructuring: %s", dict(Counter(change.description for change in changes)))
         analysis, contributions = model.analysis, list(model.contributions)
-        for part in ([x for x in changes if x.moves_positions == moves] for moves in (True, False)):
-            if part:
-                changed = analysis.of(edited(analysis, (change.apply for change in part)))
-                each = budgets.time_saved(analysis, changed) / sum(change.saving for change in part)
-                contributions += [
-                    Contribution(x.axis, [x.description], each * x.saving, expected_drift([x])) for x in part
-                ]
+        for moves in (True, False):
+            if not (part := [x for x in changes if x.moves_positions == moves]):
+                continue
+            changed = analysis.of(edited(analysis, (change.apply for change in part)))
+            each = budgets.time_saved(analysis, changed) / sum(change.saving for change in part)
+            contributions += [Contribution(x.axis, [x.description], each * x.saving, expected_drift([x])) for x in part]
+            if moves and self._context.method.budget:  # only the last layers could be fitted, and the search does that
+                analysis = changed
+            else:
                 analysis = self._refitted(changed, _mirrored(analysis, part), {x for c in part for x in c.layers})
         restructured = replace(
             model,
