@@ -40,6 +40,12 @@ class CalibratedModel(ModelAnalysis):
         names = choosing_rows(self.graph, self.trace, [site.nodes[0] for site in self.sites])
         return list(parallel(Session(self.graph, names), self.samples)) if names else []
 
+    @property
+    def teachers_choices(self) -> list[Feed]:
+        """Those of `choices` that the teacher makes too."""
+        names = list(filter(self.is_in_teacher, self.choices[0])) if self.choices else []
+        return [{name: chosen[name] for name in names} for chosen in self.choices] if names else []
+
     def is_in_teacher(self, name: str) -> bool:
         """A bottleneck, or a tensor with fewer channels or positions, isn't. Its layer is fitted to this model."""
         teacher = self.teacher

@@ -35,7 +35,8 @@ class Refit:
         self._original, self._compressed = (
             ActivationCache(graph, samples, calibrated.choices) for graph in (calibrated.graph, state.graph)
         )
-        self._teacher = ActivationCache(calibrated.teacher.graph, samples) if calibrated.teacher else None
+        teacher = calibrated.teacher
+        self._teacher = ActivationCache(teacher.graph, samples, calibrated.teachers_choices) if teacher else None
         self._counts, self._next_pruning = self._sample_counts(), 0
         self._place = {layer.name: place for place, layer in enumerate(calibrated.sites)}
         # For each tensor, the place of the last layer that it depends on.

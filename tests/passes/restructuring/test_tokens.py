@@ -1,10 +1,11 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from graphs import assert_same, context_of, error, ops, probed, proposed, reasons, run, smooth_pictures, vit
+from graphs import assert_same, calibrated, context_of, error, ops, probed, proposed, reasons, run, smooth_pictures, vit
 
 from hssvd_onnx import finetune, optimize, passes
 from hssvd_onnx.analysis.tokens import find_cuts, token_region
@@ -104,6 +105,19 @@ def test_a_merged_model_is_refitted_on_the_same_tokens_and_keeps_its_gradients()
     fresh = batch_of(smooth_pictures(20, 48, seed=1))
     assert error(original, result, fresh) < 0.02
     np.testing.assert_allclose(run(result, fresh)[0][:1], run(result, {"images": fresh["images"][:1]})[0], atol=1e-4)
+
+
+def test_a_teacher_that_merges_tokens_is_made_to_merge_the_same_ones():
+    """A small change picks other tokens. A layer that is fitted to the wrong rows shrinks towards their mean."""
+    teacher, samples = merged(vit(), [28, 20, 14]), smooth_pictures(64, detail=12)
+    student = teacher.copy()
+    student.tensors["down0"] = 1.5 * student.tensors["down0"]
+    found = calibrated(student.to_model(), samples)
+    found = replace(found, teacher=found.of(teacher))
+    (layer,) = (x for x in found.layers if x.output == "v2")
+    (regression,) = passes.Refit(found, passes.RewriteState.of(found.graph, found.sites), 0).regressions([layer])
+    weight, _ = regression.refine(layer.weight)
+    assert np.vdot(weight, layer.weight) / np.vdot(layer.weight, layer.weight) > 0.97
 
 
 def test_a_merged_model_runs_in_pytorch_and_is_stored_in_float16_and_quantized(monkeypatch):
