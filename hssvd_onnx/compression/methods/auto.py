@@ -41,9 +41,7 @@ class Auto(Recipe):
         return [lossy for axis, lossy in axes.items() if axis not in self.options.without]
 
     def restructuring_passes(self) -> Sequence[RestructuringPass]:
-        every: list[RestructuringPass] = [passes.lower_resolution, passes.merge_tokens, passes.cheapen_activations]
-        if self.saves == "latency":  # for MACs or parameters alone, narrowing a block does as well as dropping it
-            every.append(passes.drop_blocks)
+        every = passes.lower_resolution, passes.merge_tokens, passes.cheapen_activations, passes.drop_blocks
         return [x for x in every if x.axis not in self.options.without]
 
     def check_without_data(self) -> None:

@@ -13,7 +13,6 @@ from hssvd_onnx.passes.restructuring.token_merge import merge_tokens
 BLOCK = (
     "[up] h = Conv<pads=[1,1,1,1]>(x, u) a = {}(h) [down] d = Conv(a, v, b) s = Add(d, x) [head] features = Conv(s, w)"
 )
-HALF_THE_TIME = {"latency": 0.5, "target": "rk3588", "dtype": "fp"}
 
 
 def network(body, gain=1.0, outputs="float[N, 32, 6, 6] features", centre=False):
@@ -50,19 +49,14 @@ def test_a_branch_that_something_else_reads_stays():
 
 def test_the_search_drops_an_idle_block_unless_it_is_skipped():
     original, samples = network(BLOCK.format("Relu"), gain=0.01), feeds(80, x=(1, 16, 6, 6))
-    assert "depth" in [x.axis for x in optimize(original, samples, **HALF_THE_TIME).report.axes]
+    assert [x.axis for x in optimize(original, samples, flops=0.1).report.axes] == ["exact", "depth"]
     with pytest.raises(BudgetError):
-        optimize(original, samples, **HALF_THE_TIME, skip=["up"])
-
-
-def test_a_budget_of_macs_drops_no_block():
-    original, samples = network(BLOCK.format("Relu"), gain=0.01), feeds(80, x=(1, 16, 6, 6))
-    assert "depth" not in [x.axis for x in optimize(original, samples, flops=0.5).report.axes]
+        optimize(original, samples, flops=0.1, skip=["up"])
 
 
 def test_a_block_that_became_one_layer_is_merged_with_the_next_and_reported_as_dropped():
     original, samples = network(BLOCK.format("Neg"), centre=True), feeds(80, x=(1, 16, 6, 6))
-    result, report = optimize(original, samples, **HALF_THE_TIME, weights="keep", without=["rank", "width"])
+    result, report = optimize(original, samples, flops=0.1, weights="keep", without=["rank", "width"])
     assert ops(result) == ["Conv"]
     assert error(original, result, samples[0]) < 1e-4
     rows = {layer.name: (layer.form, layer.macs_before) for layer in report.layers}
