@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from hssvd_onnx.analysis.attention import find_attention
+from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.analysis.tables_and_cells import Cell, Table
@@ -73,23 +74,33 @@ def describe_layers(model: WorkingModel) -> list[LayerReport]:
         else:
             reason = _reason(analysis, site, proposed, site.name in offered)
             reports.append(LayerReport(site.name, site.op, "whole", [], {}, [], reason, macs, macs))
-    if model.unrestructured:
-        reports = _from_before(model.unrestructured, reports)
     reports += [LayerReport(x.name, x.op, "whole", [], {}, [], x.reason) for x in analysis.refusals]
-    return [_with_precision(model, analysis, report) for report in reports]
+    reports = [_with_precision(model, analysis, report) for report in reports]
+    return _from_before(model.unrestructured, analysis, reports) if model.unrestructured else reports
 
 
-def _from_before(before: ModelAnalysis, reports: list[LayerReport]) -> list[LayerReport]:
-    """Count each layer's MACs from before the model was restructured, and list the layers that are gone since."""
-    now, earlier = {report.name: report for report in reports}, []
-    for site in all_sites(before):
+def _from_before(before: ModelAnalysis, after: ModelAnalysis, reports: list[LayerReport]) -> list[LayerReport]:
+    """Count each layer's MACs from before the model was restructured, and list the layers that are gone since.
+
+    A node with no name goes by its output's, which a rewrite may change. It is then known by its result.
+    """
+    now, sites, earlier = {report.name: report for report in reports}, all_sites(before), []
+    names = {site.name for site in sites}
+    renamed = {_result(site): site.name for site in all_sites(after) if site.name not in names}
+    for site in sites:
         gone = LayerReport(site.name, site.op, "dropped", [], {}, [], "", macs_after=0)
-        earlier.append(replace(now.pop(site.name, gone), macs_before=int(before.op(site).macs)))
+        report = now.pop(site.name if site.name in now else renamed.get(_result(site), ""), gone)
+        earlier.append(replace(report, name=site.name, macs_before=int(before.op(site).macs)))
     return [*earlier, *now.values()]
 
 
+def _result(site: Site) -> str:
+    """The tensor that it writes, after any sum and activation."""
+    return site.epilogue.nodes[-1].output if isinstance(site, Layer) and site.epilogue.nodes else site.output
+
+
 def _with_precision(model: WorkingModel, analysis: ModelAnalysis, layer: LayerReport) -> LayerReport:
-    if layer.form == "dropped" or not (model.quantized or model.float_reasons):
+    if not (model.quantized or model.float_reasons):
         return layer
     in_int8 = {kernel.name for kernel in model.quantized.kernels if kernel.site} if model.quantized else set()
     if not in_int8.isdisjoint([layer.name, *layer.nodes]):

@@ -64,6 +64,14 @@ def test_a_block_that_became_one_layer_is_merged_with_the_next_and_reported_as_d
     assert sum(layer.macs_after for layer in report.layers) == report.after.macs
 
 
+def test_a_layer_with_no_name_is_not_reported_as_dropped_when_a_refit_gives_it_a_bias():
+    text = """(float[N, 16] x) => (float[N, 32] features) {
+        h = MatMul(x, u) a = Relu(h) d = MatMul(a, v) s = Add(d, x) t = Tanh(s) features = MatMul(t, w) }"""
+    original = model(text, u=(16, 64), v=np.random.default_rng(0).standard_normal((64, 16)) / 800, w=(16, 32))
+    report = optimize(original, feeds(80, x=(1, 16)), flops=0.22, without=["rank", "width"]).report
+    assert {layer.name: layer.form for layer in report.layers} == {"h": "dropped", "d": "dropped", "features": "whole"}
+
+
 def test_the_report_says_why_a_block_stayed():
     original, samples = network(BLOCK.format("Relu")), feeds(80, x=(1, 16, 6, 6))
     assert "--skip" in optimize(original, samples, skip=["up"]).report.not_restructured["down"]
