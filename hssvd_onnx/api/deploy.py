@@ -55,8 +55,8 @@ def deploy(
             model, safer = exporter.quantize_and_build(context, exact, ROOM * model.quantized.limit_ratio / used)
             if model.quantized and safer and excess(safer.drifts) <= 1:
                 stored, build = _compress_and_build(context, arguments.share, exporter, model, safer)
-            if arguments.latency and excess(build.enforced) > 1:  # in float16, that share would be no saving at all
-                raise BudgetError(f"--latency {arguments.latency:g} leaves a model that int8 damages: allow more time")
+        if dtype == "i8" and arguments.latency and excess(build.enforced) > 1:  # float16 would save no time at all
+            raise BudgetError(f"--latency {arguments.latency:g} leaves a model that int8 damages: allow more time")
         results.append(describe(context, stored))
         return stored.model, build
 

@@ -144,7 +144,10 @@ def test_samples_that_cannot_be_simulated_are_refused_before_the_build(tmp_path,
 
 
 @toolkit
-def test_a_time_budget_that_int8_cannot_hold_is_refused_and_not_met_in_float16(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("algorithm", "builds"), [(None, 3), ("normal", 2)])
+def test_a_time_budget_that_int8_cannot_hold_is_refused_and_not_met_in_float16(
+    algorithm, builds, monkeypatch, tmp_path
+):
     """This simulator is true to the whole model, and finds every smaller one just over the limit."""
     dtypes = []
 
@@ -158,7 +161,7 @@ def test_a_time_budget_that_int8_cannot_hold_is_refused_and_not_met_in_float16(m
     onnx.save(convolutions(), source := tmp_path / "model.onnx")
     arguments = OptimizeArguments(source, feeds(40, x=MAP), latency=0.95, target="rk3588", dtype="i8")
     with pytest.raises(BudgetError, match="leaves a model that int8 damages"):
-        deploy(arguments, source, tmp_path / "m.rknn", ExportOptions(), print)
-    assert dtypes[:3] == ["i8"] * 3
+        deploy(arguments, source, tmp_path / "m.rknn", ExportOptions(algorithm=algorithm), print)
+    assert dtypes[:builds] == ["i8"] * builds
     assert "fp" not in dtypes
     assert not list(tmp_path.glob("m.*"))
