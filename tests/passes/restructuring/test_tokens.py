@@ -48,8 +48,9 @@ def test_a_merge_is_the_one_that_the_rule_describes():
     partner = {s: max(destinations, key=lambda d: unit[s] @ unit[d]) for s in sources}
     ranked = sorted(sources, key=lambda s: -np.sqrt(attention[s]) * (1 - unit[s] @ unit[partner[s]]))
     parts = [x[[d, *(s for s in ranked[8:] if partner[s] == d)]] for d in destinations]
-    means = [part.mean(0) / np.linalg.norm(part.mean(0)) * np.linalg.norm(part, axis=1).mean() for part in parts]
-    np.testing.assert_allclose(values[stream][0], [x[0], *means, *x[ranked[:8]]], atol=1e-4)
+    lengths = [(np.linalg.norm(part, axis=1).mean() + 1e-4, np.linalg.norm(part.mean(0)) + 1e-4) for part in parts]
+    means = [part.mean(0) * wanted / own for part, (wanted, own) in zip(parts, lengths, strict=True)]
+    np.testing.assert_allclose(values[stream][0], [x[0], *means, *x[ranked[:8]]], atol=1e-5)
 
 
 class Encoder(torch.nn.Module):
