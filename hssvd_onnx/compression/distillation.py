@@ -55,9 +55,10 @@ def _both(first: TrainingReport, second: TrainingReport) -> TrainingReport:
 
 
 def _rounding_is_minor(context: Context, model: WorkingModel) -> bool:
-    if not (model.quantized and model.teacher):
+    if not (model.quantized and model.teacher and (evaluator := context.reference.evaluator)):
         return False
-    in_float, in_int8 = (excess(context.gate(x).drifts) for x in (model.analysis.graph, model.quantized.graph))
+    graphs = model.analysis.graph, model.quantized.graph
+    in_float, in_int8 = (excess(evaluator.measure(evaluator.open(graph))) for graph in graphs)
     return in_float > _FLOAT_SHARE * in_int8
 
 

@@ -44,17 +44,18 @@ def distill(
     how.progress("preparing to train", 0, 1)
     labels = None if how.labels is None else Supervision(how.labels, evaluator, data)
     distillation = DistillationData(original, graph, student.trace, evaluator, data, labels)
-    unrounded = without_output_rounding(graph)
+    unrounded, is_quantized = without_output_rounding(graph), bool(quantized_nodes(graph))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     network = Network(unrounded, names, student.trace.dtypes, device)
     trainer = Trainer(network, distillation, float(sum(op.macs for op in student.ops.values())))
-    _check_faithful(trainer, evaluator.open(unrounded), _FAITHFUL_IN_INT8 if quantized_nodes(graph) else _FAITHFUL)
+    _check_faithful(trainer, evaluator.open(unrounded), _FAITHFUL_IN_INT8 if is_quantized else _FAITHFUL)
     path = _checkpoint(how, original, graph, data, labels)
     resumed = bool(path and path.exists())
 
     def scores(candidate: Graph) -> list[float]:
         """The loss, and without labels also the drift, since those are what was asked to fall."""
-        session, smooth = evaluator.open(candidate), evaluator.open(without_output_rounding(candidate))
+        session = evaluator.open(candidate)
+        smooth = evaluator.open(without_output_rounding(candidate)) if is_quantized else session
         losses = parallel(lambda batch: batch.count * distillation.loss(batch, smooth(batch.feed)), trainer.validation)
         loss = sum(losses) / sum(batch.count for batch in trainer.validation)
         if labels:
