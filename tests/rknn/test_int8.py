@@ -145,9 +145,7 @@ def test_samples_that_cannot_be_simulated_are_refused_before_the_build(tmp_path,
 
 @toolkit
 @pytest.mark.parametrize(("algorithm", "builds"), [(None, 3), ("normal", 2)])
-def test_a_time_budget_that_int8_cannot_hold_is_refused_and_not_met_in_float16(
-    algorithm, builds, monkeypatch, tmp_path
-):
+def test_a_time_budget_that_int8_cannot_hold_is_refused(algorithm, builds, monkeypatch, tmp_path):
     """This simulator is true to the whole model, and finds every smaller one just over the limit."""
     dtypes = []
 
