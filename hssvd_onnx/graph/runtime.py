@@ -45,6 +45,7 @@ class Session:
         """`as_saved` keeps the weights that the file also lists as inputs open to be fed, which stops their folding."""
         self.wanted = list(dict.fromkeys(graph.outputs if wanted is None else wanted))
         model, large = extract(graph, self.wanted, given or {})
+        model = self._wrapped(model)
         self.inputs = [value.name for value in model.graph.input]
         if as_saved:
             stored = {tensor.name for tensor in model.graph.initializer}
@@ -64,6 +65,10 @@ class Session:
             self._session = self._open()
         except Exception as error:  # onnxruntime's errors have no common base
             raise ModelError(f"onnxruntime can't load the model{_cause(graph, error)}: {one_line(error)}") from error
+
+    def _wrapped(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        """The model to run, given the slice."""
+        return model
 
     @classmethod
     def of_node(cls, graph: Graph, node: Node, feed: Feed) -> "Session":
