@@ -11,6 +11,7 @@ from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.tables_and_cells import FUSED_ATTENTION
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.loops import count_loop
 from hssvd_onnx.graph.node import Node, nested
 from hssvd_onnx.graph.operators import (
     MOVING,
@@ -42,7 +43,8 @@ def op_shapes(graph: Graph, trace: Trace, layers: Sequence[Layer]) -> dict[Node,
     for node in graph.nodes:
         output = next((name for name in node.outputs if name in trace.shapes), "")
         if output in trace.live and 0 not in trace.shapes[output]:
-            op = _product(node, trace, activations.get(node, "")) or _other(node, trace, output, node in fused)
+            op = _looped(graph, node, trace) if node.op == "Loop" else _product(node, trace, activations.get(node, ""))
+            op = op or _other(node, trace, output, node in fused)
             ops[node] = replace(
                 op, residual=node in summing, tied=node in shared or (op.kind == "lookup" and node.inputs[0] in tables)
             )
@@ -140,6 +142,11 @@ def _scanned(node: Node, trace: Trace) -> Op:
     macs = sum(math.prod(trace.shapes[name]) for name in weights if name in trace.shapes and name not in trace.live)
     rows = math.prod(trace.shapes[node.inputs[-node.attributes["num_scan_inputs"]]][:-1])
     return Op("recurrent", macs, 1, rows, rows, op_type="Scan")
+
+
+def _looped(graph: Graph, node: Node, trace: Trace) -> Op | None:
+    steps, macs = count_loop(graph, node, trace.feed)
+    return Op("recurrent", macs, 1, steps, steps, op_type="Loop") if macs else None
 
 
 def _other(node: Node, trace: Trace, output: str, fused: bool) -> Op:
