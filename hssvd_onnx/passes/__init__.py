@@ -8,9 +8,13 @@ from hssvd_onnx.passes.candidates import Candidates, LayerCandidates, Sizes, Wid
 from hssvd_onnx.passes.exact.base import ExactPass
 from hssvd_onnx.passes.exact.batch_normalization import FoldBatchNormalization
 from hssvd_onnx.passes.exact.column_pairs import PairColumns
+from hssvd_onnx.passes.exact.gates import FuseGates
+from hssvd_onnx.passes.exact.layout import SimplifyLayout
 from hssvd_onnx.passes.exact.linear_chains import MergeLinearLayers
+from hssvd_onnx.passes.exact.one_row import LiftConvolutions
 from hssvd_onnx.passes.exact.query_key import FoldQueryKey
 from hssvd_onnx.passes.exact.redundancy import RemoveDeadChannels, SplitLowRank
+from hssvd_onnx.passes.exact.rolling import RollCells
 from hssvd_onnx.passes.exact.split_concat import RemoveSplitConcat
 from hssvd_onnx.passes.exact.thin_convolutions import RearrangeThinConvolutions
 from hssvd_onnx.passes.exact.token_selection import HoistTokenSelection
@@ -52,7 +56,9 @@ __all__ = [
     "factorize",
     "fold_batch_normalization",
     "fold_query_key",
+    "fuse_gates",
     "hoist_token_selection",
+    "lift_convolutions",
     "lower_resolution",
     "merge_linear_layers",
     "merge_tokens",
@@ -63,6 +69,8 @@ __all__ = [
     "rearrange_thin_convolutions",
     "remove_dead_channels",
     "remove_split_concat",
+    "roll_cells",
+    "simplify_layout",
     "split_low_rank",
     "store_float16",
     "unfuse_projections",
@@ -70,12 +78,16 @@ __all__ = [
 
 fold_batch_normalization = FoldBatchNormalization()
 fold_query_key = FoldQueryKey()
+fuse_gates = FuseGates()
 hoist_token_selection = HoistTokenSelection()
+lift_convolutions = LiftConvolutions()
 merge_linear_layers = MergeLinearLayers()
 pair_columns = PairColumns()
 rearrange_thin_convolutions = RearrangeThinConvolutions()
 remove_dead_channels = RemoveDeadChannels()
 remove_split_concat = RemoveSplitConcat()
+roll_cells = RollCells()
+simplify_layout = SimplifyLayout()
 split_low_rank = SplitLowRank()
 unfuse_projections = UnfuseProjections()
 store_float16 = StoreFloat16()

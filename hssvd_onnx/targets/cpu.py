@@ -1,5 +1,7 @@
 """One core of a desktop CPU under onnxruntime. Only the ratios of these times matter."""
 
+import math
+
 import numpy as np
 
 from hssvd_onnx.arrays import Count
@@ -18,6 +20,8 @@ _FUSED = {"Relu", "Clip", "LeakyRelu", "BatchNormalization"}
 
 _CONVERSION_VALUES_PER_US = 5e3
 _INT8_MACS_PER_US = 380e3
+_LEAST_LIFTED = 16_000
+"""With fewer weights, the changes of layout cost more than a blocked kernel saves."""
 
 
 class Cpu:
@@ -48,7 +52,10 @@ class Cpu:
             return [1.5 * _NODE_US, _int8_arithmetic(op, depthwise), _int8_traffic(op), weights / 4]
         if op.kind == "conv":
             inputs = np.where(inputs < _LANES, inputs * 1.5, _padded(inputs))
-        macs = np.where(depthwise, 4, inputs * _padded(outputs)) * op.groups * op.taps * op.positions
+        positions = op.positions
+        if _is_short(op):  # unless it is lifted to a map, positions are what fills the vectors
+            positions = np.where(suits_one_row(op), positions, _LANES)
+        macs = np.where(depthwise, 4, inputs * _padded(outputs)) * op.groups * op.taps * positions
         return [_NODE_US, macs / _MACS_PER_US, _moved(op) / _VALUES_PER_US, weights]
 
     def rank_step(self, channels: int) -> int:
@@ -58,11 +65,24 @@ class Cpu:
         return True
 
 
+def suits_one_row(op: Op) -> Count:
+    """Whether a convolution along one axis is faster as one over a map. The blocked kernels need inputs in fours."""
+    is_blocked = (op.inputs < _LANES // 2) | (op.inputs % 4 == 0)
+    return _is_short(op) & is_blocked & (op.inputs * op.outputs * op.taps >= _LEAST_LIFTED)
+
+
+def _is_short(op: Op) -> bool:
+    is_dense = op.kind == "conv" and len(op.kernel) == 1 and np.all(op.groups == 1)
+    return bool(is_dense and np.all((op.positions > 1) & (op.positions <= _LANES // 2)))
+
+
 def _int8_arithmetic(op: Op, depthwise: Count) -> Count:
     """The fast kernels need inputs in fours, and depthwise channels in sixteens. Others gather each patch first."""
     inputs, outputs = op.inputs // op.groups, op.outputs // op.groups
     dense = inputs * _padded(outputs) * op.groups * op.taps / _INT8_MACS_PER_US
-    gathering = 0.01 * op.kernel[0] * op.groups * ((inputs % 4 > 0) | (op.groups > 1)) if op.taps > 1 else 0
+    gathering = (
+        0.01 * math.prod(op.kernel[:-1]) * op.groups * ((inputs % 4 > 0) | (op.groups > 1)) if op.taps > 1 else 0
+    )
     by_channel = op.taps * (0.001 + op.outputs / np.where(op.outputs % _LANES, 8e3, 40e3))
     return op.positions * np.where(depthwise, by_channel, dense + gathering)
 
