@@ -141,7 +141,8 @@ class Scores(Events):
         events = np.bincount(columns, candidacy(before), width) * (self._weights > 0)
         broad = errors.sum() * self._is_broad
         terms = np.array([[broad, each.sum(), *(self._each * each)], [_positives(p), events.sum(), *events]])
-        is_counted = (self._weights[columns] > 0) & (value.ndim > 2)  # a few rows' decisions change too much by chance
+        has_positions = value.ndim > 2 and len(p) > 1  # a few rows' decisions change too much by chance
+        is_counted = (self._weights[columns] > 0) & has_positions
         old, new = ((x[is_counted] > 0.5).sum(keepdims=True) for x in (before, after))
         return np.hstack([terms, net_changes(old, new, self.limit)])
 
