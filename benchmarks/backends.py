@@ -14,8 +14,8 @@ from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import synthetic_feed, trace
+from hssvd_onnx.interpreter.network import Network
 from hssvd_onnx.system.threads import CORES, parallel
-from hssvd_onnx.training.interpreter import Network
 from hssvd_onnx.training.weights import trainable
 
 

@@ -18,7 +18,7 @@ from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.options import ChangeOptions
 from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.training.batches import DistillationData
-from hssvd_onnx.training.interpreter import Network, array
+from hssvd_onnx.interpreter.network import Network, array
 from hssvd_onnx.training.labels import Supervision
 from hssvd_onnx.training.output_rounding import without_output_rounding
 from hssvd_onnx.training.report import Trained, TrainingReport

@@ -15,7 +15,7 @@ from hssvd_onnx.system.progress import Progress
 from hssvd_onnx.system.threads import Mapper, T, U, parallel, thread_count
 from hssvd_onnx.training.batches import Batch, DistillationData
 from hssvd_onnx.training.checkpoints import Checkpoint
-from hssvd_onnx.training.interpreter import Network, array
+from hssvd_onnx.interpreter.network import Network, array
 from hssvd_onnx.training.soap import Soap
 
 _log = logging.getLogger(__name__)

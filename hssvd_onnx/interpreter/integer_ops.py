@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from hssvd_onnx.graph.node import Node
-from hssvd_onnx.training.torch_ops import RULES as FLOAT_RULES
-from hssvd_onnx.training.torch_ops import Rule
+from hssvd_onnx.interpreter.torch_ops import RULES as FLOAT_RULES
+from hssvd_onnx.interpreter.torch_ops import Rule
 
 
 def rounded(x: Tensor) -> Tensor:

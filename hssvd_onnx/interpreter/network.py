@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import GraphProto, helper
+from onnx import GraphProto
 from torch import Tensor
 
 from hssvd_onnx.arrays import Array, Feed, is_float
+from hssvd_onnx.graph.branches import body_graph
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.interpreter import integer_ops, torch_ops
 from hssvd_onnx.system.logs import Tolerating
-from hssvd_onnx.training import integer_ops, torch_ops
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Network:
     def __init__(
         self, graph: Graph, trained: Sequence[str], dtypes: Mapping[str, np.dtype[Any]], device: torch.device
     ) -> None:
-        self._graph, self._nodes, self._opset, self._dtypes = graph, graph.nodes, graph.opset, dtypes
+        self.graph, self._nodes, self._opset, self._dtypes = graph, graph.nodes, graph.opset, dtypes
         self.device = device
         self._stored: Values = {name: self.tensor(x) for name, x in graph.tensors.items() if name not in trained}
         self.weights: dict[str, Tensor] = {x: self.tensor(_latent(graph.tensors[x])).requires_grad_() for x in trained}
@@ -48,12 +49,17 @@ class Network:
         return integer_ops.rounded(weight).clamp(*self._bounds[name]) if name in self._bounds else weight
 
     def __call__(self, feed: Feed, wanted: Sequence[str]) -> dict[str, Tensor]:
-        values = self._run({name: self.tensor(value) for name, value in feed.items()})
+        values = self.run({name: self.tensor(value) for name, value in feed.items()})
         return {name: values[name] for name in wanted}
 
-    def _run(self, given: Values) -> Values:
+    def run(self, given: Values) -> Values:
+        """Every tensor, from the inputs."""
         values = given | self._stored | {name: self.as_stored(name, weight) for name, weight in self.weights.items()}
-        for node in self._nodes:
+        return self.run_nodes(self._nodes, values)
+
+    def run_nodes(self, nodes: Sequence[Node], values: Values) -> Values:
+        """Add their results to `values`."""
+        for node in nodes:
             results = self._step(node, values)
             values.update(zip(node.outputs, [results] if isinstance(results, Tensor) else results, strict=False))
         return values
@@ -75,11 +81,9 @@ class Network:
     def _body(self, node: Node, key: str, outer: Values, inputs: Sequence[Any]) -> list[Any]:
         body: GraphProto = node.attributes[key]
         if (node, key) not in self._bodies:
-            shell = self._graph.shell
-            model = helper.make_model(body, ir_version=shell.ir_version, opset_imports=shell.opset_import)
-            self._bodies[node, key] = Network(Graph(model), [], self._dtypes, self.device)
+            self._bodies[node, key] = Network(body_graph(self.graph, body), [], self._dtypes, self.device)
             self._bodies[node, key].barriers = self.barriers
-        values = self._bodies[node, key]._run(outer | {x.name: v for x, v in zip(body.input, inputs, strict=True)})
+        values = self._bodies[node, key].run(outer | {x.name: v for x, v in zip(body.input, inputs, strict=True)})
         return [values[output.name] for output in body.output]
 
     def _scan(self, node: Node, outer: Values, inputs: list[Any]) -> list[Any]:
@@ -103,7 +107,7 @@ class Network:
             for name in node.reads
         }
         if node not in self._sessions:
-            self._sessions[node] = Session.of_node(self._graph, node, feed)
+            self._sessions[node] = Session.of_node(self.graph, node, feed)
         results = self._sessions[node](feed)
         outputs = [self.tensor(results.get(name)) for name in node.outputs]
         if any(getattr(values[name], "requires_grad", False) for name in node.reads) and any(

@@ -6,7 +6,7 @@ import torch
 from graphs import model, run
 
 from hssvd_onnx.graph.io import load_graph
-from hssvd_onnx.training.interpreter import Network
+from hssvd_onnx.interpreter.network import Network
 
 IMAGE, ROWS = (2, 4, 7, 8), (5, 2, 6)
 UNARY = "Relu Sigmoid Tanh Erf Exp Sin Cos Neg Abs HardSwish Softplus Softsign Selu Elu LeakyRelu HardSigmoid Identity"
