@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from numpy.typing import ArrayLike
 from onnx import ModelProto
 
 from hssvd_onnx.analysis.model import Selection
@@ -37,6 +38,8 @@ class DataOptions:
     output_kinds: Mapping[str, str] = field(default_factory=dict)
     states: Mapping[str, str] = field(default_factory=dict)
     """For a streaming model, the input that each state output is fed back to."""
+    fixed: Mapping[str, ArrayLike] = field(default_factory=dict)
+    """The inputs that become constants."""
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     max_drift: float | None = None
     trust_data: bool = False
@@ -86,7 +89,8 @@ class ChangeOptions(DataOptions):
 
     @property
     def selection(self) -> Selection:
-        return Selection(*([globs] if isinstance(globs, str) else globs for globs in (self.skip, self.only)))
+        skip, only = ([globs] if isinstance(globs, str) else globs for globs in (self.skip, self.only))
+        return Selection(skip, only)
 
 
 @dataclass(frozen=True, kw_only=True)

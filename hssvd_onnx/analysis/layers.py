@@ -21,6 +21,12 @@ from hssvd_onnx.graph.operators import (
 from hssvd_onnx.linalg.moments import WIDEST
 
 _QUANTIZED = "it is quantized"
+_INSIDE_ANY = "it is inside the subgraph of {}"
+_INSIDE = {
+    "If": "it is in a branch of the If {} that too few samples reach, or that only some can run",
+    "Loop": "it is inside the Loop {}, which is not a plain LSTM or GRU",
+    "Scan": "it is inside the Scan {}",
+}
 _UNSUPPORTED = {
     "Einsum": "Einsum is not factorized",
     "RNN": "RNN is not factorized",
@@ -153,7 +159,7 @@ def find_layers(graph: Graph) -> tuple[list[Layer], list[Refusal]]:
         if node.op in functions:
             refusals.append(Refusal(name, node.op, "it is a local function that can't be inlined"))
         refusals += [
-            Refusal(inner.name or inner.output[0], inner.op_type, f"it is inside the {node.op} {name}")
+            Refusal(inner.name or inner.output[0], inner.op_type, _INSIDE.get(node.op, _INSIDE_ANY).format(name))
             for body in nested(node.proto)
             for inner in body.node
             if inner.op_type in PRODUCTS | RECURRENT

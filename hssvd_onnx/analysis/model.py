@@ -24,12 +24,21 @@ class Selection:
 
     skip: Sequence[str] = ()
     only: Sequence[str] = ()
+    unchecked: frozenset[str] = frozenset()
+    """The nodes that also serve a branch which the samples don't reach."""
 
     def allows(self, graph: Graph, name: str) -> bool:
+        return not self.why_not(graph, name)
+
+    def why_not(self, graph: Graph, name: str) -> str:
         """What a rewrite has made of a layer is chosen or left alone with it."""
         names = graph.lineage(name)
         wanted = not self.only or any(_matches(names, pattern) for pattern in self.only)
-        return wanted and not any(_matches(names, pattern) for pattern in self.skip)
+        if not wanted or any(_matches(names, pattern) for pattern in self.skip):
+            return "--skip or --only excludes it"
+        if self.unchecked.intersection(names):
+            return "it also serves a branch that too few samples reach: add such samples, or use --fix"
+        return ""
 
 
 def _matches(names: Sequence[str], pattern: str) -> bool:

@@ -1,9 +1,10 @@
 """What the graph proves about an output: the operators that its values come from, and the axis of its channels."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from hssvd_onnx.arrays import Shape
+from hssvd_onnx.graph.branches import BRANCHES, passed_on
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.operators import (
@@ -32,16 +33,24 @@ def sources(graph: Graph, name: str) -> list[Node]:
     found: dict[Node, None] = {}
     names, seen = [name], {name}
     while names:
-        node = graph.producers.get(names.pop())
+        node = graph.producers.get(name := names.pop())
         if node is None or node.op in _UNRELATED:
             continue
-        if node.op in _JOINING or (node.op in _PASSING and not normalises(graph, node)):
-            reads = node.inputs[node.op == "Where" :] if node.op in _JOINING else node.inputs[:1]
+        if reads := _passed(graph, node, name):
             names += [read for read in reads if read not in seen]
             seen.update(reads)
         else:
             found[node] = None
     return list(found)
+
+
+def _passed(graph: Graph, node: Node, output: str) -> Sequence[str]:
+    """The tensors whose values a node passes on to one of its outputs."""
+    if node.op == "If":
+        return [names[node.outputs.index(output)] for branch in BRANCHES if (names := passed_on(node, branch))]
+    if node.op in _JOINING:
+        return node.inputs[node.op == "Where" :]
+    return node.inputs[:1] if node.op in _PASSING and not normalises(graph, node) else ()
 
 
 def normalises(graph: Graph, node: Node) -> bool:
@@ -60,7 +69,8 @@ def channel_axis_of(graph: Graph, shapes: Mapping[str, Shape], name: str) -> int
     """Where the channels of the last layer have ended up, if that can be followed and they are still there."""
     path = []
     while (node := graph.producers.get(name)) and node.op not in (*LINEAR, *NORMALISING, "Softmax", "Concat"):
-        reads = [read for read in node.inputs if read in shapes and not graph.is_constant(read)]
+        operands = _passed(graph, node, name) if node.op == "If" else node.inputs
+        reads = [read for read in operands if read in shapes and not graph.is_constant(read)]
         if not reads:
             return None
         path.append((node, shapes[name]))

@@ -78,7 +78,7 @@ class Step:
 def find_steps(graph: Graph, layers: Sequence[Layer], values: Mapping[str, Array]) -> Iterator[Step]:
     """Those that are made of these layers, and whose inner tensors nothing else reads. `values` has computed sizes."""
     nodes = graph.nodes
-    if not any(node.op == "Tanh" for node in nodes):
+    if not {"Sigmoid", "Tanh"} <= {node.op for node in nodes}:
         return
     matcher = _Matcher(graph, layers, values)
     for node in nodes:

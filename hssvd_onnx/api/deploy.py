@@ -67,6 +67,7 @@ def deploy(
     model, report = results[-1]
     onnx_path = _onnx_path(output, inputs)  # again, since the work may have taken long
     save_model(model, onnx_path, sign=True)
+    exported = replace(exported, notes=[note for note in exported.notes if note not in report.notes])
     if reference.data:
         notes = [note for note in report.notes if not (report.outputs and note == over_limit(report.outputs))]
         report = replace(report, outputs=exported.outputs, held_out=exported.held_out, notes=notes)

@@ -1,17 +1,18 @@
 """`finetune`: train an optimized model's stored tensors to give the original's outputs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import onnx
 
 from hssvd_onnx.analysis.model import analyze
-from hssvd_onnx.compression.reference import load_reference
+from hssvd_onnx.compression.reference import load_pair
 from hssvd_onnx.data.dataset import MIN_SAMPLES
+from hssvd_onnx.data.paths import serving_unreached_branches
 from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.drift.results import check_limits
-from hssvd_onnx.graph.graph import check_interfaces
-from hssvd_onnx.graph.io import ModelSource, load_graph
+from hssvd_onnx.graph.branches import sunk
+from hssvd_onnx.graph.io import ModelSource
 from hssvd_onnx.options import ChangeOptions, seconds
 from hssvd_onnx.reporting.schema import FinetuneReport
 from hssvd_onnx.system.keywords import takes
@@ -46,13 +47,13 @@ def finetune(arguments: FinetuneArguments) -> FinetuneResult:
 
 def run(arguments: FinetuneArguments) -> FinetuneResult:
     with limit_threads(arguments.threads):
-        reference = load_reference(arguments.teacher, arguments.calibration, arguments, whole=True)
-        student = load_graph(arguments.model)
-        check_interfaces(reference.graph, student)
+        reference, student = load_pair(arguments.teacher, arguments.model, arguments.calibration, arguments, whole=True)
         evaluator, data = reference.evaluator, reference.all_data
         assert evaluator and data
         data.require(MIN_SAMPLES, "training")
-        analysis = analyze(student, data.first, Cpu(), arguments.selection)
+        analysis = analyze(
+            student, data.first, Cpu(), replace(arguments.selection, unchecked=serving_unreached_branches(student))
+        )
         analysis.check_globs()
         trained, training, checkpoints = train(
             reference.graph, analysis, evaluator, data, arguments, seconds(arguments.time)
@@ -63,4 +64,4 @@ def run(arguments: FinetuneArguments) -> FinetuneResult:
     if arguments.max_drift:
         check_limits(after)
     report = FinetuneReport(training, data.count, len(evaluator.data.held_out), before, after)
-    return FinetuneResult(trained.to_model(), report)
+    return FinetuneResult(sunk(trained).to_model(), report)

@@ -7,7 +7,8 @@ from hssvd_onnx.analysis.model import analyze
 from hssvd_onnx.arrays import Shape
 from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.reference import image_inputs
-from hssvd_onnx.data.streaming import find_states
+from hssvd_onnx.data.paths import with_reached_branches
+from hssvd_onnx.data.states import named_states
 from hssvd_onnx.graph.io import ModelSource, load_sized
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import synthetic_feeds
@@ -57,8 +58,9 @@ def inspect(arguments: InspectArguments) -> Inspection:
     check_dtype(dtype, target)
     graph, size = load_sized(arguments.model)
     (feed,) = synthetic_feeds(graph, Session(graph), arguments.input_shapes or {}, 1)
+    graph = with_reached_branches(graph, [feed])
     analysis = analyze(
-        graph, feed, choose_target(target, choose_dtype(dtype, bool(image_inputs(graph, find_states(graph, {})))))
+        graph, feed, choose_target(target, choose_dtype(dtype, bool(image_inputs(graph, named_states(graph)))))
     )
     time, layers = budgets.timer(analysis.target), []
     for site in all_sites(analysis):

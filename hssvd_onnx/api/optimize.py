@@ -15,6 +15,7 @@ from hssvd_onnx.compression.quantization import choose_precisions
 from hssvd_onnx.compression.stages import StoredModel
 from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.errors import UsageError
+from hssvd_onnx.graph.branches import sunk
 from hssvd_onnx.graph.io import stored_bytes
 from hssvd_onnx.options import OptimizeArguments
 from hssvd_onnx.passes import LossyPass, PassResult, RestructuringPass
@@ -61,7 +62,7 @@ def run_stages(arguments: OptimizeArguments, method: Method) -> tuple[Context, S
 
 def describe(context: Context, stored: StoredModel, in_sweep: bool = False) -> OptimizeResult:
     context.reference.session.rest()  # the model is about to be copied
-    model = stored.graph.to_model()
+    model = sunk(stored.graph).to_model()
     return OptimizeResult(model, build_report(context, stored, stored_bytes(model), in_sweep))
 
 
@@ -81,7 +82,7 @@ def run_alone(alone: OptimizingPass[Model, Work], arguments: OptimizeArguments) 
         changed = (name for change in stored.model.changes for name in change.layers)
         reasons = {**stored.model.left_alone, **dict.fromkeys(changed, "")}
     return PassResult(
-        model=stored.graph.to_model(),
+        model=sunk(stored.graph).to_model(),
         changed=[name for name, reason in reasons.items() if not reason],
         skipped={name: reason for name, reason in reasons.items() if reason},
         undone=list(stored.model.undone),

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from hssvd_onnx.arrays import is_float
-from hssvd_onnx.compression.reference import Reference, load_reference
+from hssvd_onnx.compression.reference import Reference, load_pair
 from hssvd_onnx.data.readers import Calibration
 from hssvd_onnx.drift.results import OutputDrift, excess
 from hssvd_onnx.drift.rounding import as_tensors, relative_change
 from hssvd_onnx.errors import DataError
-from hssvd_onnx.graph.graph import Graph, check_interfaces
-from hssvd_onnx.graph.io import ModelSource, load_graph
+from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.io import ModelSource
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import synthetic_feeds
 from hssvd_onnx.options import DataOptions
@@ -46,12 +46,11 @@ def verify(arguments: VerifyArguments) -> Verification:
 
 def run(arguments: VerifyArguments) -> Verification:
     with limit_threads(arguments.threads):
-        reference = load_reference(arguments.original, arguments.calibration, arguments)
-        return _compare(reference, load_graph(arguments.optimized), arguments)
+        reference, other = load_pair(arguments.original, arguments.optimized, arguments.calibration, arguments)
+        return _compare(reference, other, arguments)
 
 
 def _compare(reference: Reference, other: Graph, how: DataOptions) -> Verification:
-    check_interfaces(reference.graph, other)
     if evaluator := reference.evaluator:
         if evaluator.unseen and evaluator.watched(other) != evaluator.session.wanted:
             raise DataError(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from typer import Argument, Option
 
 from hssvd_onnx.cli import plugins
-from hssvd_onnx.cli.parsing import numbers, pairs, shapes
+from hssvd_onnx.cli.parsing import constants, numbers, pairs, shapes
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.system.files import cache_folder
 
@@ -45,6 +45,7 @@ class DataFlags:
         list[str] | None, _option("Data", "What an output holds, where that can't be proved.", "NAME=KIND")
     ] = None
     state: Annotated[list[str] | None, _option("Data", "A streaming model's output that is fed back.", "OUT=IN")] = None
+    fix: Annotated[list[str] | None, _option("Data", "An input that becomes a constant.", "NAME=VALUE")] = None
     preset: Annotated[str | None, _option("Data", "Image preprocessing.", "imagenet|ultralytics")] = None
     mean: Annotated[str | None, _option("Data", "The mean of each channel, from 0 to 255.", "R,G,B")] = None
     std: Annotated[str | None, _option("Data", "The deviation of each channel, from 0 to 255.", "R,G,B")] = None
@@ -71,6 +72,7 @@ class DataFlags:
             input_shapes=shapes(self.input_shape),
             output_kinds=pairs("--output-kind", self.output_kind, "NAME=KIND"),
             states=pairs("--state", self.state, "OUT=IN"),
+            fixed=constants(self.fix),
             preprocessing=Preprocessing(self.preset, mean, std, self.bgr, self.resize, self.tokenizer),
             max_drift=self.max_drift,
             trust_data=self.trust_data,

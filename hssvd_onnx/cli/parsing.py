@@ -26,6 +26,15 @@ def shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     return {name: numbers("--input-shape", text, int) for name, text in given.items()}
 
 
+def constants(texts: Sequence[str] | None) -> dict[str, float | tuple[float, ...]]:
+    given = {name: numbers("--fix", text, _number) for name, text in pairs("--fix", texts, "NAME=VALUE").items()}
+    return {name: values if len(values) > 1 else values[0] for name, values in given.items()}
+
+
+def _number(text: str) -> float:
+    return {"true": 1, "false": 0}[text.lower()] if text.lower() in ("true", "false") else float(text)
+
+
 def spread_outputs(arguments: Sequence[str]) -> list[str]:
     """`--outputs a b` as `--outputs a --outputs b`, which is all that the parser takes."""
     result: list[str] = []

@@ -71,7 +71,8 @@ def make_context(reference: Reference, method: Method, dtype: str | None = None,
     """`dtype` stands in for the one in the options. `for_npu` quantizes the model for a build that follows."""
     options = method.options
     dtype = choose_dtype(dtype or options.dtype, reference.suits_int8)
-    original = analyze(reference.graph, reference.feed, choose_target(options.target, dtype), options.selection)
+    selection = reference.narrowed(options.selection)
+    original = analyze(reference.graph, reference.feed, choose_target(options.target, dtype), selection)
     original.check_globs()
     score = user_score(options.evaluate, reference.graph)
     gate = AccuracyGate(reference.evaluator, method.limits_drift, options, score)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.results import OutputDrift, check_limits, excess
 from hssvd_onnx.errors import BudgetError, UsageError, one_line
+from hssvd_onnx.graph.branches import sunk
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.options import CompressionOptions, Metric
 
@@ -50,7 +51,7 @@ class AccuracyGate:
 def user_score(metric: Metric | None, graph: Graph) -> float | None:
     if not metric:
         return None
-    model = graph.to_model()
+    model = sunk(graph).to_model()
     try:
         score = float(metric(model))
     except Exception as error:  # the user's code may raise anything

@@ -1,20 +1,24 @@
 """The user's original and their samples: what every result is fitted to and judged against."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hssvd_onnx.analysis.detection_heads import cut, declare_outputs
+from hssvd_onnx.analysis.model import Selection
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.data.images import channel_axis
 from hssvd_onnx.data.loading import load_data
+from hssvd_onnx.data.paths import serving_unreached_branches, with_reached_branches
 from hssvd_onnx.data.readers import Calibration
-from hssvd_onnx.data.streaming import find_states
+from hssvd_onnx.data.states import check_states, named_states
+from hssvd_onnx.data.views import picture_axis
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.normalisation import check_pictures
 from hssvd_onnx.drift.output_kinds import check_kinds
-from hssvd_onnx.graph.graph import Graph, declared_shape
-from hssvd_onnx.graph.io import ModelSource, load_sized
+from hssvd_onnx.graph.fixing import fix_inputs, fixed_inputs
+from hssvd_onnx.graph.graph import Graph, check_interfaces, declared_shape
+from hssvd_onnx.graph.io import ModelSource, load_graph, load_model, load_sized
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import synthetic_feed, synthetic_feeds
 from hssvd_onnx.options import CutOptions, DataOptions
@@ -46,6 +50,10 @@ class Reference:
         """Whether an NPU gets int8 by default. Board code that feeds states back expects them in float16."""
         return self.data is not None and not self.states
 
+    def narrowed(self, selection: Selection) -> Selection:
+        """The layers that the user lets us change, less those whose changes the samples can't check."""
+        return replace(selection, unchecked=serving_unreached_branches(self.graph)) if self.data else selection
+
     @property
     def images(self) -> list[str]:
         return image_inputs(self.graph, self.states)
@@ -68,27 +76,62 @@ def load_reference(
     if calibration is None:
         how.check_without_data(exporting)
     graph, size = load_sized(source)
+    graph = fix_inputs(graph, how.fixed)
     if isinstance(how, CutOptions):
         graph = cut(graph, how.outputs, how.head, how.input_shapes)
     check_kinds(graph.outputs, how.output_kinds)
-    session, states = Session(graph), find_states(graph, how.states)
+    check_states(graph, how.states)
+    session, states = Session(graph), dict(how.states) or named_states(graph)
     if calibration is None:
         checks = synthetic_feeds(graph, session, how.input_shapes, _CHECKS // 2)
-        return Reference(declare_outputs(graph, checks[0]), size, session, states, checks[0], checks, None, None)
+        graph = with_reached_branches(declare_outputs(graph, checks[0]), checks)
+        return Reference(graph, size, session, states, checks[0], checks, None, None)
     data = load_data(
         graph,
         session,
         calibration,
         input_shapes=how.input_shapes,
         preprocessing=how.preprocessing,
-        states=states,
+        states=how.states,
         trust_data=how.trust_data,
         whole=whole,
     )
     how.preprocessing.check_used(data.read_from, exporting)
+    loaded = graph
+    if exporting and (constants := _fixable(graph, data, how)):
+        graph, data = fix_inputs(graph, constants), data.without(constants)
+    graph = with_reached_branches(graph, data.usual.fit)
+    session = session if graph is loaded else Session(graph)
     graph = declare_outputs(graph, data.first)
-    evaluator = DriftEvaluator(graph, session, data.usual, how.output_kinds, how.max_drift, states)
+    states = dict(data.stream.states if data.stream else how.states) or _recorded_states(graph, data)
+    proved = states if data.stream else how.states
+    evaluator = DriftEvaluator(graph, session, data.usual, how.output_kinds, how.max_drift, proved)
     if not how.trust_data:
         check_pictures(graph, evaluator, how.preprocessing)
     feed = synthetic_feed(graph, how.input_shapes, like=data.first)
     return Reference(graph, size, evaluator.session, states, feed, list(data.fit[:_CHECKS]), evaluator, data)
+
+
+def _fixable(graph: Graph, data: Dataset, how: DataOptions) -> Feed:
+    """The inputs that a build can do without. One that `--input-shape` may resize has to stay."""
+    sized = synthetic_feed(graph, how.input_shapes, like=data.first)
+    constants = {x: value for x, value in data.constants.items() if sized[x].size == 1 and x not in how.input_shapes}
+    return constants if len(constants) < len(data.held_out[0]) else {}
+
+
+def _recorded_states(graph: Graph, data: Dataset) -> dict[str, str]:
+    """Where the samples hold every input, only names tell a state. That keeps it out of int8, and lifts no limit."""
+    named = named_states(graph).items()
+    return {output: name for output, name in named if picture_axis([x[name] for x in data.fit[:_CHECKS]]) is None}
+
+
+def load_pair(
+    original: ModelSource, other: ModelSource, calibration: Calibration, how: DataOptions, whole: bool = False
+) -> tuple[Reference, Graph]:
+    """An original, and a model that was made from it. The inputs that were fixed in that one are fixed in both."""
+    graph, names = load_graph(other), {value.name for value in load_model(original).graph.input}
+    fixed = {name: value for name, value in fixed_inputs(graph).items() if name in names}
+    graph = fix_inputs(graph, {name: value for name, value in how.fixed.items() if name not in fixed})
+    reference = load_reference(original, calibration, replace(how, fixed={**how.fixed, **fixed}), whole=whole)
+    check_interfaces(reference.graph, graph)
+    return reference, with_reached_branches(graph, reference.data.fit if reference.data else reference.checks)

@@ -5,8 +5,8 @@ import heapq
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple, overload
 
@@ -104,6 +104,10 @@ class Dataset:
     """Which of "images" and "sentences" were among the files."""
     stream: Stream | None = None
     """For a streaming model. The samples counted and held out are then whole sequences."""
+    sequences: Sequence[Feed] = ()
+    """Those that `fit` has some steps of."""
+    constants: Feed = field(default_factory=dict)
+    """The inputs that hold one and the same number in every sample."""
     padding: Padding | None = None
     views: Views | None = None
 
@@ -117,6 +121,16 @@ class Dataset:
         """The samples that are kept where nothing is trained."""
         held_out, groups = self.held_out[:MAX_HELD_OUT], self.groups[:MAX_HELD_OUT]
         return replace(self, fit=self.fit[:MAX_FIT], held_out=held_out, groups=groups)
+
+    def without(self, names: Collection[str]) -> "Dataset":
+        """The same samples for a model that lacks these inputs."""
+
+        def less(feed: Feed) -> Feed:
+            return {name: value for name, value in feed.items() if name not in names}
+
+        fit, held_out, sequences = (Samples.of(map(less, part)) for part in (self.fit, self.held_out, self.sequences))
+        padding = None if self.padding and self.padding.source in names else self.padding
+        return replace(self, first=less(self.first), fit=fit, held_out=held_out, sequences=sequences, padding=padding)
 
     def require(self, least: int, purpose: str) -> None:
         if self.count < least:

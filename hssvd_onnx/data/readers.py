@@ -5,7 +5,7 @@ import os
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import chain, islice, product
@@ -19,8 +19,10 @@ from numpy.typing import ArrayLike
 from hssvd_onnx.arrays import Array, Feed, Shape
 from hssvd_onnx.data.batching import are_independent
 from hssvd_onnx.data.images import SUFFIXES, Preprocessing, read_image
+from hssvd_onnx.data.states import find_states, likeliest_input
 from hssvd_onnx.data.text import read_lines, read_sentences
 from hssvd_onnx.errors import DataError, one_line
+from hssvd_onnx.graph.fixing import fixed_inputs
 from hssvd_onnx.graph.graph import Graph, declared_shape, element_type
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import check_shapes, fits
@@ -52,14 +54,16 @@ class Reader:
         graph: Graph,
         input_shapes: Mapping[str, Shape],
         how: Preprocessing,
-        states: Iterable[str] = (),
+        states: Mapping[str, str] | None = None,
         session: Session | None = None,
     ) -> None:
         check_shapes(graph, input_shapes)
         self.declared = {value.name: declared_shape(value) for value in graph.inputs}
         self.shapes = self.declared | dict(input_shapes)
         self.dtypes = {value.name: element_type(value) for value in graph.inputs}
-        self.how, self.states = how.resolved(), set(states)
+        self.how, self.states = how.resolved(), dict(states or {})
+        """The input that each state output is fed back to. The first sample shows any that weren't given."""
+        self._graph, self._fixed, self._is_settled = graph, fixed_inputs(graph), False
         self.streaming = False
         """Whether the data leaves out the states, so that each of its samples is a whole sequence."""
         self.read_from: frozenset[str] = frozenset()
@@ -70,19 +74,29 @@ class Reader:
         """Whether the first axis of a feed counts samples, once a run has shown it."""
         self._axes: dict[str, int] = {}
         """Where an input's batch axis goes, in a sample that comes without one."""
-        self._required = [name for name in self.dtypes if name not in self.states]
         sizes = {shape[0] for shape in self.declared.values() if shape}
         self.batch = size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else 1
+
+    @property
+    def _required(self) -> list[str]:
+        return [name for name in self.dtypes if name not in self.states.values()]
+
+    def _settle(self, present: Collection[str]) -> None:
+        if not self._is_settled:
+            self.states, self._is_settled = find_states(self._graph, self.states, present), True
+
+    def _lacks_states(self, raw: Any) -> bool:
+        return bool(self.dtypes.keys() - self._named(raw).keys())
 
     def feeds(self, source: Calibration) -> Iterator[Feed]:
         """Feeds of one sample each, or of one batch where the model fixes its size."""
         waiting: list[Feed] = []
-        raws = iter(self._raw(source))
+        raws = map(self._without_fixed, self._raw(source))
         firsts = [deepcopy(raw) for raw in islice(raws, 2)]  # a reader may fill the same arrays again
-        if firsts and not self.states - self._named(firsts[0]).keys():
+        if firsts and not self._lacks_states(firsts[0]):
             self._axes = self._batch_axes([{k: np.asarray(v) for k, v in self._named(raw).items()} for raw in firsts])
         for index, raw in enumerate(chain(firsts, raws)):
-            if self.states - self._named(raw).keys():
+            if self._lacks_states(raw):
                 self.streaming = True
                 yield self._sequence(raw, index)
                 continue
@@ -95,6 +109,15 @@ class Reader:
                     yield {name: np.concatenate([one[name] for one in waiting]) for name in feed}
                     waiting = []
         self.left_over = len(waiting)
+
+    def _without_fixed(self, raw: Any) -> Any:
+        if not isinstance(raw, Mapping):
+            return raw
+        for name in self._fixed.keys() & raw.keys():
+            fixed, value = self._fixed[name].ravel(), np.ravel(raw[name])
+            if not np.array_equal(value, np.resize(fixed, value.shape).astype(value.dtype)):
+                raise DataError(f"the input {name!r} is fixed at {self._fixed[name].tolist()}, but a sample differs")
+        return {name: value for name, value in raw.items() if name not in self._fixed}
 
     def _batch_axes(self, samples: list[Feed]) -> dict[str, int]:
         """The batch is the first axis, unless it can't be, or a run shows that the second is, as in `[steps, N, …]`."""
@@ -165,7 +188,7 @@ class Reader:
 
     def _listed(self, listing: Path, line: str) -> list[Path]:
         """The files on one line of an RKNN `dataset.txt`."""
-        entries = [line] if len(self._required) == 1 else line.split()
+        entries = [line] if len(likeliest_input(self._graph, self.states)) == 1 else line.split()
         files = []
         for entry in (entry.strip('"').replace("\\", "/") for entry in entries):
             # os.path, unlike pathlib, takes a sentence too long for a file name as a file that isn't there.
@@ -182,6 +205,7 @@ class Reader:
         if files[0].suffix.lower() == ".npz":
             with reading(files[0]), np.load(files[0], allow_pickle=False) as archive:
                 return dict(archive)
+        self._settle(likeliest_input(self._graph, self.states) if files[0].suffix.lower() == ".npy" else self.dtypes)
         if len(files) != len(self._required):
             raise DataError(f"the model has the inputs {self._required}, but a sample is {len(files)} file: {files[0]}")
         feed = {}
@@ -195,6 +219,9 @@ class Reader:
         return feed
 
     def _named(self, raw: Any) -> dict[str, Any]:
+        is_named = isinstance(raw, Mapping) and list(raw) != ["arr_0"]
+        if not self._is_settled:
+            self._settle(raw if is_named else likeliest_input(self._graph, self.states))
         names = self._required
         if not isinstance(raw, Mapping):
             if len(names) != 1:
@@ -204,7 +231,8 @@ class Reader:
             return {names[0]: raw["arr_0"]}
         if missing := [name for name in names if name not in raw]:
             raise DataError(f"the data has no array for the input {missing[0]!r}: it has {list(raw)}")
-        return {name: raw[name] for name in self.dtypes if name in names or self.states <= raw.keys()}
+        kept = self.dtypes if self.dtypes.keys() <= raw.keys() else names
+        return {name: raw[name] for name in (*kept, *self._fixed) if name in raw}
 
     def _conform(self, raw: Any, index: int) -> Iterator[Feed]:
         feed = {name: self._checked(name, np.asarray(value), index) for name, value in self._named(raw).items()}

@@ -1,46 +1,32 @@
 """Models that carry state from one call to the next."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
 
 import numpy as np
-from onnx import ValueInfoProto
 
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.errors import UsageError
 from hssvd_onnx.graph.graph import Graph, declared_shape, element_type
+from hssvd_onnx.graph.sequences import SequenceSession
 
-_DECORATION = re.compile(r"output|input|initial|updated|new|next|prev|last|init|out|in|[\W_]", re.IGNORECASE)
-
-
-def find_states(graph: Graph, given: Mapping[str, str]) -> dict[str, str]:
-    """The input that each state output is fed back to: as given, or else where names and shapes agree."""
-    inputs = {value.name: value for value in graph.inputs}
-    outputs = {value.name: value for value in graph.shell.graph.output}
-    for output, name in given.items():
-        if output not in outputs or name not in inputs:
-            raise UsageError(f"--state {output}={name} must name one of {list(outputs)}, then one of {list(inputs)}")
-        if not _alike(outputs[output], inputs[name]):
-            raise UsageError(f"--state {output}={name} joins tensors of different shapes or types")
-    found = {
-        output: name
-        for output, value in outputs.items()
-        for name in inputs
-        if _stem(output) and _stem(output) == _stem(name) and _alike(value, inputs[name])
-    }
-    return dict(given) or (found if len(set(found.values())) == len(found) < len(inputs) else {})
+CHAIN = 8
+"""This many sequences are also run as one, since errors in a state may take longer than one to build up."""
 
 
-def _stem(name: str) -> str:
-    return re.sub(r"(?<=\D)[n0]$", "", _DECORATION.sub("", name).lower())
+def length(sequence: Feed) -> int:
+    return len(next(iter(sequence.values())))
 
 
-def _alike(output: ValueInfoProto, value: ValueInfoProto) -> bool:
-    written, read = declared_shape(output), declared_shape(value)
-    if not output.type.HasField("tensor_type") or element_type(output) != element_type(value) or read is None:
-        return False
-    sizes = zip(written or read, read, strict=False)
-    return len(written or read) == len(read) and all(a == b or str in (type(a), type(b)) for a, b in sizes)
+def chained(sequences: Sequence[Feed], count: int) -> Iterator[list[Feed]]:
+    """Runs of up to `count` neighbours whose steps have one shape."""
+    for _, alike in groupby(sequences, lambda sequence: [value.shape[1:] for value in sequence.values()]):
+        while chain := list(islice(alike, count)):
+            yield chain
+
+
+def concatenated(chain: Sequence[Feed]) -> Feed:
+    return {name: np.concatenate([sequence[name] for sequence in chain]) for name in chain[0]}
 
 
 class Stream:
@@ -48,7 +34,9 @@ class Stream:
 
     def __init__(self, graph: Graph, states: Mapping[str, str]) -> None:
         self.states = states
-        self._zeros = {
+        self.goes_on = False
+        """Whether the model is known to run on from one sequence into the next, as it does on a device."""
+        self.zeros = {
             value.name: np.zeros(
                 [1 if isinstance(n, str) else n for n in declared_shape(value) or ()], element_type(value)
             )
@@ -58,8 +46,8 @@ class Stream:
 
     def roll(self, run: Callable[[Feed], Feed], sequence: Feed) -> Iterator[tuple[Feed, Feed]]:
         """Each step's inputs and outputs, starting from zero states and feeding back the model's own."""
-        carried = self._zeros
-        for step in range(len(next(iter(sequence.values())))):
+        carried = self.zeros
+        for step in range(length(sequence)):
             feed = {name: np.asarray(value[step]) for name, value in sequence.items()} | carried
             outputs = run(feed)
             carried = {name: outputs[output] for output, name in self.states.items()}
@@ -68,3 +56,8 @@ class Stream:
                     "a state changes its shape from step to step: give each step's inputs, states included"
                 )
             yield feed, outputs
+
+    def recorder(self, graph: Graph, wanted: Sequence[str]) -> Callable[[Feed], Feed]:
+        """A faster `roll`, which gives these tensors with a first axis of steps. Their shapes must not change."""
+        session = SequenceSession(graph, wanted, self.states)
+        return lambda sequence: session(self.zeros | sequence)

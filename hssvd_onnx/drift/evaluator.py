@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import islice, product
 
 import numpy as np
 
 from hssvd_onnx.arrays import Array, Feed, is_float
 from hssvd_onnx.data.dataset import Dataset
+from hssvd_onnx.data.streaming import CHAIN, chained, concatenated, length
 from hssvd_onnx.drift.events import Events, Margins
 from hssvd_onnx.drift.evidence import further_metrics, hiding_nodes, thin_outputs
 from hssvd_onnx.drift.metrics import DriftMetric
@@ -30,6 +31,9 @@ Step = tuple[Feed, Feed, Feed]
 """Inputs, the original's outputs, and the new ones."""
 _EXAMPLES, _SMALL_OUTPUTS, _BYTES = (64, 512), 256, 2**27
 _MOST_EMPHASIS = 15
+_LEAST_STEPS = 8
+_SPLICED = 4
+"""Sequences that are run as one may drift this many times as far. The cuts between them upset both models."""
 _VIEWS, _VIEW_RUNS, _LOOSE = 12, 1536, 1.45
 """Views are run once a bound is this many times its drift, as it is when some 14 samples decide it."""
 
@@ -50,8 +54,8 @@ class DriftEvaluator:
         examples = self._examples()
         needs_shapes = any(value.ndim > 2 for value in examples[0].values())
         shapes = trace(graph, data.fit[0]).shapes if needs_shapes else {}
-        outputs = [OutputTraits(graph, shapes, examples, name) for name in graph.outputs]
-        self.readings = read_outputs(outputs, examples, kinds or {}, states)
+        outputs = [OutputTraits(graph, shapes, examples, name) for name in _judged(graph, data, kinds or {})]
+        self.readings = read_outputs(outputs, examples, kinds or {}, states, streams=bool(data.stream))
         self.thin: dict[str, bool] = {}
         """The outputs with rare events that the held-out samples hardly show, and whether that is so of all of them."""
         if data.is_real:
@@ -140,6 +144,10 @@ class DriftEvaluator:
 
         groups = self.data.groups[: len(held_out)]
         drifts = self.compare(all_steps(None), groups)
+        if self.data.stream and self.data.stream.goes_on:
+            longer = self.compare(self._run_on(run, held_out, original), groups)
+            eased = (replace(x, drift=x.drift / _SPLICED, upper=x.upper / _SPLICED) for x in longer)
+            return list(map(worst, zip(drifts, eased, strict=True)))
         count = min(max(map(_views_needed, drifts)), _VIEW_RUNS // len(held_out))
         if not (self.data.views and count):
             return drifts
@@ -148,6 +156,13 @@ class DriftEvaluator:
             replace(x, upper=max(x.drift, y.upper), limited_by=y.limited_by)
             for x, y in zip(drifts, steadier, strict=True)
         ]
+
+    def _run_on(self, run: Run, sequences: Sequence[Feed], original: Run | None) -> Iterator[list[Step]]:
+        """The steps of each sequence, where both models keep their states from the sequence before."""
+        for chain in chained(sequences, CHAIN):
+            before, after = (self._rolled(model, concatenated(chain)) for model in (original or self.session, run))
+            steps = ((feed, old, new) for (feed, old), (_, new) in zip(before, after, strict=True))
+            yield from (list(islice(steps, length(sequence))) for sequence in chain)
 
     def compare(
         self, samples: Iterable[Sequence[Step]], groups: Array | None = None, by_exposure: bool = False
@@ -189,13 +204,13 @@ class DriftEvaluator:
 
         return self._vectors(feed, new, gradient)
 
-    def cotangents(self, feed: Feed, outputs: Feed, rng: np.random.Generator) -> Feed:
+    def cotangents(self, feed: Feed, outputs: Feed, rng: np.random.Generator, count: int = 1) -> Feed:
         """A random vector for each output, whose covariance is the Hessian of `loss`."""
         original = self._real(feed, outputs)
 
         def cotangent(metric: DriftMetric, value: Array) -> Array:
             noise = rng.standard_normal(value.shape, np.float32)
-            return np.asarray(metric.cotangent(original, noise) * np.sqrt(_weight(metric, 1)))
+            return np.asarray(metric.cotangent(original, noise) * np.sqrt(_weight(metric, count)))
 
         return self._vectors(feed, outputs, cotangent)
 
@@ -232,6 +247,14 @@ class DriftEvaluator:
     def _real_rows(self, feed: Feed, name: str, value: Array) -> Array | None:
         padding = self.data.padding
         return padding.rows(feed, value.shape) if padding and name in padding.outputs else None
+
+
+def _judged(graph: Graph, data: Dataset, kinds: Collection[str]) -> list[str]:
+    """A state counts through its effect on later outputs, where there are such outputs and steps enough to show it."""
+    if not data.stream or np.median(list(map(length, data.held_out))) < _LEAST_STEPS:
+        return graph.outputs
+    others = [name for name in graph.outputs if name not in data.stream.states]
+    return [name for name in graph.outputs if name in others or name in kinds or not others]
 
 
 def _views_needed(drift: OutputDrift) -> int:

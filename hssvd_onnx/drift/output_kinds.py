@@ -47,19 +47,24 @@ def check_kinds(outputs: Sequence[str], kinds: Mapping[str, str]) -> None:
 
 
 def read_outputs(
-    outputs: Sequence[OutputTraits], examples: Sequence[Feed], kinds: Mapping[str, str], states: Collection[str]
+    outputs: Sequence[OutputTraits],
+    examples: Sequence[Feed],
+    kinds: Mapping[str, str],
+    states: Collection[str],
+    streams: bool = False,
 ) -> list[Reading]:
     """`kinds` are the user's word. `states` are fed back, which proves them features."""
     given = {
         x.name: kinds.get(x.name) or ("features" if x.name in states and not x.is_discrete else "") for x in outputs
     }
     alone = [
-        _as_kind(x, given[x.name]) if given[x.name] not in ("", "boxes", "distances") else infer(x) for x in outputs
+        _as_kind(x, given[x.name]) if given[x.name] not in ("", "boxes", "distances") else infer(x, streams)
+        for x in outputs
     ]
     return [_with_neighbours(reading, alone, examples, given[reading.traits.name]) for reading in alone]
 
 
-def infer(x: OutputTraits) -> Reading:
+def infer(x: OutputTraits, streams: bool = False) -> Reading:
     if x.is_discrete:
         return _as_kind(x, "labels")
     if x.sums_to_one or x.is_log_softmax:
@@ -67,7 +72,7 @@ def infer(x: OutputTraits) -> Reading:
     if x.is_squashed and x.axis is not None and (head := find_head(x.values, x.axis)):
         return Reading(x, [Detections(x.name, x.values, head)])
     if x.is_bounded and (x.is_squashed or (x.is_piled and x.rows.max() > 0.9 and not x.is_linear)):
-        return _squashed(x)
+        return _squashed(x, streams)
     if x.leans_to_classes:
         return _likely_classes(x)
     if x.is_normalised and x.width > FEW_COLUMNS:
@@ -95,9 +100,12 @@ def _limited(metric: M, limit: float, steering: float) -> M:
     return metric
 
 
-def _squashed(x: OutputTraits) -> Reading:
+def _squashed(x: OutputTraits, streams: bool) -> Reading:
     """A sigmoid may give decisions, or keep a picture or a coordinate between 0 and 1."""
     scores, doubts = Scores(Link(x.name, x.axis), x.values), [] if x.is_piled else _values(x)
+    if streams and doubts:  # the sigmoid of a stream is far likelier to be a mask or a decision
+        each = Values(x.name, x.values, x.axis, slack=8 if x.width > FEW_COLUMNS else 4 / 3, extremes=False)
+        doubts = [_limited(each, Features.limit, 1)]
     if not x.is_map or x.width > 4 or x.is_mask:
         return Reading(x, [scores], doubts)
     picture = Picture(x.name, x.values)

@@ -13,6 +13,7 @@ from hssvd_onnx.compression.search import Outcome
 from hssvd_onnx.compression.stages import StoredModel
 from hssvd_onnx.compression.working import Contribution, WorkingModel
 from hssvd_onnx.drift.results import OutputDrift, excess, over_limit, worst
+from hssvd_onnx.graph.fixing import describe_fixed
 from hssvd_onnx.reporting.layers import describe_attention, describe_layers
 from hssvd_onnx.reporting.schema import AxisReport, Report, Totals, TradeOff
 from hssvd_onnx.targets.rk3588 import Rk3588
@@ -77,7 +78,7 @@ def build_report(context: Context, stored: StoredModel, size: int, in_sweep: boo
     if compression and not (in_sweep or model.changes):
         curve = trade_off(context.original, final, compression.outcome, verdict.drifts)
     context.options.progress("verifying", 1, 1)
-    notes = [*model.notes, *_notes(context, stored)]
+    notes = [*describe_fixed(reference.graph), *model.notes, *_notes(context, stored)]
     if not in_sweep and excess(verdict.drifts) > 1:
         notes.append(over_limit(verdict.drifts))
     was_quantized = bool(quantized_nodes(reference.graph))

@@ -29,7 +29,7 @@ def all_sites(analysis: ModelAnalysis) -> list[Site]:
 
 def obstacle(analysis: ModelAnalysis, site: Site) -> str:
     """Why no budget would factorize a site."""
-    return why_not(site) if analysis.allows(site.name) else "--skip or --only excludes it"
+    return analysis.selection.why_not(analysis.graph, site.name) or why_not(site)
 
 
 def describe_layers(model: WorkingModel) -> list[LayerReport]:

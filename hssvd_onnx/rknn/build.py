@@ -14,6 +14,7 @@ from hssvd_onnx.analysis.model import ModelAnalysis, analyze
 from hssvd_onnx.analysis.quantized import quantized_nodes
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.data.dataset import Dataset, Samples
+from hssvd_onnx.data.streaming import length
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.results import OutputDrift, excess
 from hssvd_onnx.drift.rounding import Run
@@ -116,7 +117,7 @@ def check_samples(data: Dataset, static: Feed) -> Sequence[Feed]:
     """As many of the held-out samples as the simulator has time for. A streaming model's are whole sequences."""
     if not data.stream:
         return Samples.of(shaped(feed, static, data) for feed in data.held_out[:_CHECK_SAMPLES])
-    steps = np.cumsum([len(next(iter(sequence.values()))) for sequence in data.held_out])
+    steps = np.cumsum(list(map(length, data.held_out)))
     return data.held_out[: max(int(np.searchsorted(steps, _CHECK_STEPS)), 8)]
 
 

@@ -18,6 +18,7 @@ from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.results import excess, over_limit, worst
 from hssvd_onnx.errors import BudgetError, UsageError
+from hssvd_onnx.graph.fixing import describe_fixed
 from hssvd_onnx.graph.graph import Graph, declared_shape
 from hssvd_onnx.graph.trace import synthetic_feeds, trace
 from hssvd_onnx.passes.quantization.npu_writer import MixedPrecision
@@ -51,7 +52,7 @@ class Exporter:
         announce: Callable[[str], None],
     ) -> None:
         self._reference, self._output, self._options, self._progress = reference, output, options, options.progress
-        graph, self._notes = reference.graph, list[str]()
+        graph, self._notes = reference.graph, describe_fixed(reference.graph)
         self._dtypes = self._choose_dtypes()
         evaluator = reference.evaluator or _synthetic_evaluator(reference, options)
         evaluator.data.require(MIN_SAMPLES, "an export")

@@ -12,6 +12,7 @@ from hssvd_onnx.analysis.outputs import sources
 from hssvd_onnx.analysis.quantized import DYNAMIC
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.errors import ModelError, one_line
+from hssvd_onnx.graph.branches import along, conditionals
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.operators import SQUASHING
 from hssvd_onnx.graph.runtime import describe
@@ -36,8 +37,9 @@ def check_operators(graph: Graph, trace: Trace) -> None:
             node.op in _UNSUPPORTED or on_data or ("." in node.op and node.op not in local)
         ):
             what = "an If that depends on the data" if on_data else node.op
+            advice = "decide it with --fix, or " if on_data else ""
             raise ModelError(
-                f"the RKNN toolkit can't run {what}, at the node {node.name!r}: cut before it with --outputs"
+                f"the RKNN toolkit can't run {what}, at the node {node.name!r}: {advice}cut before it with --outputs"
             )
 
 
@@ -45,7 +47,7 @@ def static_model(graph: Graph, trace: Trace, channels_last: Sequence[str]) -> on
     """`channels_last` image inputs become NCHW, which is how the toolkit finds the channels of `--mean` and `--std`."""
     import onnx_graphsurgeon as gs
 
-    graph = graph.copy()
+    graph = along(graph, {x.inputs[0]: bool(trace.values[x.inputs[0]].item()) for x in conditionals(graph)})
     _expand_gelu(graph, trace)
     pin_nearest_resizes(graph, trace)
     for node in graph.nodes:

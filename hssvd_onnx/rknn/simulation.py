@@ -9,7 +9,7 @@ from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.compression.reference import Reference
 from hssvd_onnx.data.dataset import Dataset, Samples
 from hssvd_onnx.data.readers import Reader
-from hssvd_onnx.data.streaming import Stream
+from hssvd_onnx.data.streaming import Stream, length
 from hssvd_onnx.drift.rounding import Run
 from hssvd_onnx.errors import DataError
 from hssvd_onnx.rknn.build import shaped
@@ -26,7 +26,7 @@ class Simulation:
         source, target = options.simulate
         graph, self._path, self._progress = reference.graph, Path(target), options.progress
         states = reference.states
-        reader = Reader(graph, options.input_shapes, options.preprocessing, states.values(), reference.session)
+        reader = Reader(graph, options.input_shapes, options.preprocessing, states, reference.session)
         self._samples = Samples.of(
             feed if reader.streaming else shaped(feed, reference.feed, data) for feed in reader.feeds(source)
         )
@@ -36,8 +36,8 @@ class Simulation:
             )
         if not self._samples:
             raise DataError("--simulate was given no samples")
-        self._stream = Stream(graph, states) if reader.streaming else None
-        if self._stream and len({len(next(iter(sequence.values()))) for sequence in self._samples}) > 1:
+        self._stream = Stream(graph, reader.states) if reader.streaming else None
+        if self._stream and len({length(sequence) for sequence in self._samples}) > 1:
             raise DataError("--simulate needs sequences of one length, since each output is one array")
         self._batch, self._names = reader.batch, graph.outputs
 

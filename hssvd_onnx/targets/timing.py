@@ -13,6 +13,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from scipy.optimize import nnls
 
 from hssvd_onnx.arrays import Array, Count, Feed
+from hssvd_onnx.graph.branches import sunk
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.targets.base import Op
@@ -29,7 +30,7 @@ def time_graphs(graphs: Sequence[Graph], feed: Feed, seconds: float = 0.4) -> li
 
     The clock counts only this thread's time, and the runs take turns, so other jobs hardly disturb the ratios.
     """
-    sessions = [Session(graph, as_saved=True) for graph in graphs]
+    sessions = [Session(sunk(graph), as_saved=True) for graph in graphs]
     rounds: list[list[float]] = []
     deadline = time.thread_time() + seconds
     while len(rounds) < _LEAST_ROUNDS or time.thread_time() < deadline:

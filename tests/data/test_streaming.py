@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from cells import rolled
 from graphs import decaying, model
 
 from hssvd_onnx import UsageError, optimize, verify
@@ -18,11 +19,11 @@ def accumulator(gain, state="state", update="stateN"):
 
 def test_each_model_feeds_back_its_own_states_so_errors_compound():
     original, leaky = accumulator(1.0), accumulator(0.97)
-    rolled = verify(original, leaky, SEQUENCES)
+    fed_back = verify(original, leaky, SEQUENCES)
     states = np.cumsum(SEQUENCES["x"], 1) @ decaying(np.random.default_rng(0), 32, 32, 0.6)
     steps = {"x": SEQUENCES["x"].reshape(-1, 32), "state": states.reshape(-1, 32)}
-    assert rolled.held_out < 15
-    assert rolled.outputs[1].drift > 20 * verify(original, leaky, steps).outputs[1].drift
+    assert fed_back.held_out < 15
+    assert fed_back.outputs[0].drift > 20 * verify(original, leaky, steps).outputs[0].drift
 
 
 @pytest.mark.parametrize(
@@ -39,3 +40,11 @@ def test_a_streaming_model_shrinks_and_keeps_its_states(names, states):
 def test_a_state_must_exist():
     with pytest.raises(UsageError, match="--state"):
         optimize(accumulator(1.0), SEQUENCES, states={"stateN": "missing"})
+
+
+def test_an_error_that_takes_longer_than_a_sequence_to_build_up_is_seen():
+    ramp = {"x": 0.002 + 0.001 * SEQUENCES["x"]}
+    original, leaky = accumulator(1.0), accumulator(0.999)
+    alone = np.mean([np.square(rolled(original, x[:, None]) - rolled(leaky, x[:, None])).mean() for x in ramp["x"]])
+    spread = np.concatenate([rolled(original, x[:, None]) for x in ramp["x"]]).var(0).mean()
+    assert verify(original, leaky, ramp, output_kinds={"features": "features"}).outputs[0].drift > 20 * alone / spread

@@ -28,8 +28,8 @@ class Kernel:
 
 def why_not(model: ModelAnalysis, site: Site, sensitive: set[str]) -> str:
     """Why no target would have a site in int8. `sensitive` tensors are those that the model itself rounds later."""
-    if not model.allows(site.name):
-        return "--skip or --only excludes it"
+    if reason := model.selection.why_not(model.graph, site.name):
+        return reason
     if site.nodes[0].output in sensitive:
         return "its values reach a Ceil, Floor or Round"
     return "" if site.dtype == np.float32 else f"it computes in {site.dtype.name}"
