@@ -12,13 +12,14 @@ from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.runtime import Session, describe, extract
+from hssvd_onnx.graph.taps import with_taps
 from hssvd_onnx.graph.trace import Trace, trace
 
 _OPSET = 17
 
 
 class Gradients:
-    """The reverse graph. A zero is added to each tensor of interest, and the gradient is taken at that zero.
+    """The reverse graph.
 
     `examples` are feeds that also hold the tensors and the outputs. They show which axes vary.
     """
@@ -31,15 +32,8 @@ class Gradients:
         examples: Sequence[Feed],
         provider: str = "cpu",
     ) -> None:
-        tapped = graph.copy()
         self._inputs = [value.name for value in graph.inputs]
-        self._taps = {name: name if name in self._inputs else tapped.fresh("tap") for name in tensors}
-        for name, tap in self._taps.items():
-            if name == tap:
-                continue
-            node, inner = tapped.producers[name], tapped.fresh("untapped")
-            tapped.add(node.edited(outputs=[inner if output == name else output for output in node.outputs]))
-            tapped.emit("Add", [inner, tap], "tapped", name)
+        tapped, self._taps = with_taps(graph, tensors)
         sources = {name: name for name in self._inputs} | {tap: name for name, tap in self._taps.items()}
         given = {name: describe(name, [example[source] for example in examples]) for name, source in sources.items()}
         self._prefix = tapped.fresh("adjoint") + "/"

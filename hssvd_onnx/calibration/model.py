@@ -11,11 +11,17 @@ from hssvd_onnx.analysis.discontinuities import choosing_rows
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.calibration.activations import ActivationCache
+from hssvd_onnx.calibration.sequences import RolledActivations
 from hssvd_onnx.calibration.statistics import Statistics
 from hssvd_onnx.data.padding import Padding
+from hssvd_onnx.data.streaming import Stream
+from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.linalg.moments import Weighting
 from hssvd_onnx.system.threads import parallel
+
+Activations = ActivationCache | RolledActivations
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,9 @@ class CalibratedModel(ModelAnalysis):
     padding: Padding | None = None
     teacher: ModelAnalysis | None = None
     """If this model has already lost something, one that still computes what the user's original does."""
+    stream: Stream | None = None
+    sequences: Sequence[Feed] = ()
+    """If there are any, the statistics, the trials and the refit use these, and `samples` are some of their steps."""
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -45,6 +54,17 @@ class CalibratedModel(ModelAnalysis):
         """Those of `choices` that the teacher makes too."""
         names = list(filter(self.is_in_teacher, self.choices[0])) if self.choices else []
         return [{name: chosen[name] for name in names} for chosen in self.choices] if names else []
+
+    def activations(self, graph: Graph, choices: Sequence[Feed] = (), is_edited: bool = False) -> Activations:
+        """Of this model's graph, its teacher's or an edited copy, on the samples that fits use."""
+        if not (self.stream and self.sequences):
+            return ActivationCache(graph, self.samples, choices)
+        rolled = RolledActivations(graph, self.stream, self.sequences, is_edited)
+        return rolled if is_edited else self._rolled.setdefault(graph, rolled)
+
+    @cached_property
+    def _rolled(self) -> dict[Graph, RolledActivations]:
+        return {}
 
     def is_in_teacher(self, name: str) -> bool:
         """A bottleneck, or a tensor with fewer channels or positions, isn't. Its layer is fitted to this model."""

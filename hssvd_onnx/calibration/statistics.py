@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Feed, Shape
-from hssvd_onnx.calibration.backward import Backward
+from hssvd_onnx.calibration.backward import backward_over
 from hssvd_onnx.data.padding import Padding
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.graph.graph import Graph
@@ -172,13 +172,14 @@ def _accumulate(
     progress: Progress,
 ) -> tuple[list[_Accumulator], str]:
     tensors, inputs = [layer.output for layer in layers], [layer.input for layer in layers]
-    backward = Backward(graph, tensors, inputs, samples, evaluator, provider, steered)
+    backward = backward_over(graph, tensors, inputs, samples, evaluator, provider, steered)
     accumulators = [_Accumulator(layer, len(samples), evaluator.data.padding) for layer in layers]
 
     def observe(index: int) -> list[tuple[Array, _Rows | None]]:
         rng = np.random.default_rng([seed, index])
-        values, gradients, emphasis = backward(samples[index], rng)
-        return [a.observe(values, gradients.get(a.layer.output), emphasis, rng) for a in accumulators]
+        seen = backward(samples[index], rng)
+        pairs = zip(accumulators, tensors, strict=True)
+        return [x.observe(seen.values, seen.gradients.get(name), seen.weight(name), rng) for x, name in pairs]
 
     with threadpool_limits(1):
         results = parallel(observe, range(len(samples)))

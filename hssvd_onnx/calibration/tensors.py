@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array, Feed
-from hssvd_onnx.calibration.backward import Backward
+from hssvd_onnx.calibration.backward import backward_over
 from hssvd_onnx.calibration.statistics import LayerStatistics, Statistics, importance
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.graph.graph import Graph
@@ -52,12 +52,13 @@ def collect_tensors(
 
     The second result has the importance of each layer's positions, which is all that a refit needs.
     """
-    backward = Backward(graph, list(axes), [], samples, evaluator, "cpu")
+    backward = backward_over(graph, list(axes), [], samples, evaluator)
 
     def observe(index: int) -> tuple[dict[str, TensorStatistics], list[Array]]:
         rng = np.random.default_rng([seed, index])
-        values, gradients, emphasis = backward(samples[index], rng)
-        shares = [importance(x, values, gradients.get(x.output), evaluator.data.padding, emphasis) for x in layers]
+        run, padding = backward(samples[index], rng), evaluator.data.padding
+        values, gradients = run.values, run.gradients | {name: np.zeros_like(run.values[name]) for name in run.idle}
+        shares = [importance(x, values, gradients.get(x.output), padding, run.weight(x.output)) for x in layers]
         seen = {x: _observe(values[x], gradients.get(x), axis, 1 / len(samples), rng) for x, axis in axes.items()}
         return seen, shares
 

@@ -6,6 +6,7 @@ from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.calibration.activations import ActivationCache
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.drift.evaluator import DriftEvaluator
+from hssvd_onnx.drift.sequences import SequenceLoss
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 from hssvd_onnx.system.threads import parallel
@@ -13,6 +14,7 @@ from hssvd_onnx.system.threads import parallel
 _MACS, _NODES = 3e10, 1e5
 """A trial runs on as many samples as both of these buy, within the bounds below."""
 _SAMPLES, _MOST_SAMPLES = (16, 96), 128
+_SEQUENCES = 12
 _SHIFTS = 1, 3
 """Two views that aren't mirrored."""
 _LEAST_HARM = 0.3
@@ -78,3 +80,22 @@ class Trials:
             session = evaluator.open(self._model.graph) if self._model.teacher else evaluator.session
             known += parallel(lambda feed: session(evaluator.viewed(feed, view)), self._samples[len(known) : count])
         return known[:count]
+
+
+class SequenceTrials(Trials):
+    """For a streaming model, which runs each sequence from its start, on its own states."""
+
+    def __init__(self, model: CalibratedModel, evaluator: DriftEvaluator) -> None:
+        super().__init__(model, evaluator)
+        self._samples, self._loss = model.sequences[-_SEQUENCES:], SequenceLoss(evaluator)
+        self._own = self._run(model.graph, "", 0)
+
+    def _run(self, graph: Graph, start: str, count: int) -> list[Feed]:
+        assert self._model.stream
+        return list(parallel(self._model.stream.recorder(graph, self._evaluator.watched(graph)), self._samples))
+
+    def _losses(self, outputs: list[Feed], view: int | None) -> Array:
+        return np.array(list(map(self._loss.loss, self._own, outputs)))
+
+    def _answers(self, count: int, view: int | None) -> list[Feed]:
+        return self._own

@@ -13,9 +13,11 @@ from hssvd_onnx.analysis.tables_and_cells import Table
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.calibration.cache import cache_path, cached
 from hssvd_onnx.calibration.model import CalibratedModel
+from hssvd_onnx.calibration.sequences import choose_sequences
 from hssvd_onnx.calibration.statistics import Statistics, collect
 from hssvd_onnx.compression.context import Context
 from hssvd_onnx.data.dataset import Samples
+from hssvd_onnx.graph.branches import BRANCHES, conditionals, only_in
 from hssvd_onnx.passes.factorization.low_rank import why_not
 
 _log = logging.getLogger(__name__)
@@ -36,7 +38,9 @@ def calibrate(context: Context, analysis: ModelAnalysis, teacher: ModelAnalysis 
         return model
     data, gradients = evaluator.data, method.learns == "gradients"
     samples = used = data.fit
-    if gradients:
+    if sequences := choose_sequences(analysis, evaluator):
+        used = sequences
+    elif gradients:
         if data.views and (viewed := data.views.for_fitting(samples, options.seed)):
             samples = Samples.of(viewed)
         used = samples[: _gradient_samples(analysis, sites, samples)]
@@ -52,7 +56,8 @@ def calibrate(context: Context, analysis: ModelAnalysis, teacher: ModelAnalysis 
     else:
         job = method.learns, options.seed, [(x.name, x.kind, x.limit) for x in evaluator.metrics]
         statistics = cached(cache_path(Path(options.cache), analysis.graph, sites, used, job), sites, gather)
-    return replace(model, statistics=statistics, samples=samples, padding=data.padding, teacher=teacher)
+    model = replace(model, statistics=statistics, samples=samples, padding=data.padding, teacher=teacher)
+    return replace(model, stream=data.stream, sequences=sequences)
 
 
 def _sites(analysis: ModelAnalysis, with_tables: bool, with_depthwise: bool) -> list[Site]:
@@ -67,6 +72,8 @@ def _sites(analysis: ModelAnalysis, with_tables: bool, with_depthwise: bool) -> 
 
 def _gradient_samples(analysis: ModelAnalysis, sites: Sequence[Site], samples: Sequence[Feed]) -> int:
     """Enough for four rows to each column of the widest covariance. Layers that see one row a sample get what comes."""
+    if any(all(only_in(analysis.graph, x, branch) for branch in BRANCHES) for x in conditionals(analysis.graph)):
+        return len(samples)  # each branch has only some of them
     sizes = [sum(value.size for value in feed.values()) for feed in (analysis.trace.feed, *samples[:16])]
     trimmed = min(float(np.mean(sizes[1:])) / max(sizes[0], 1), 1)
     positions = [(site.strip, analysis.op(site).positions) for site in sites]

@@ -11,7 +11,7 @@ import numpy as np
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.op_shapes import count_parameters
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.trials import Trials
+from hssvd_onnx.calibration.trials import SequenceTrials, Trials
 from hssvd_onnx.compression import budgets
 from hssvd_onnx.compression.allocator import Allocator, Objective, Plan
 from hssvd_onnx.compression.context import Context
@@ -85,7 +85,7 @@ class Search:
         self._allocators: dict[str, list[Allocator]] = {}
         evaluator = context.reference.evaluator
         if evaluator and self.calibrated.samples and self._method.learns == "gradients":
-            self.trials = Trials(self.calibrated, evaluator)
+            self.trials = (SequenceTrials if self.calibrated.sequences else Trials)(self.calibrated, evaluator)
             self._probes = SensitivityProbes(self.calibrated, self.curves, self.trials)
         else:
             for curve in self.curves:

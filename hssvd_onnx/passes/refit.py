@@ -7,7 +7,6 @@ import numpy as np
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.sites import Site
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.activations import ActivationCache
 from hssvd_onnx.calibration.model import CalibratedModel
 from hssvd_onnx.calibration.statistics import draw
 from hssvd_onnx.data.views import FOLDS
@@ -30,13 +29,12 @@ class Refit:
     """Runs the original and the rewritten graph side by side. Layers must be asked for in graph order."""
 
     def __init__(self, calibrated: CalibratedModel, state: RewriteState, seed: int, hurried: bool = False) -> None:
-        samples, self._share = calibrated.samples, _HURRY if hurried else 1
+        samples, self._share = calibrated.sequences or calibrated.samples, _HURRY if hurried else 1
         self.calibrated, self.state, self.samples, self.seed = calibrated, state, samples, seed
-        self._original, self._compressed = (
-            ActivationCache(graph, samples, calibrated.choices) for graph in (calibrated.graph, state.graph)
-        )
+        self._original = calibrated.activations(calibrated.graph, calibrated.choices)
+        self._compressed = calibrated.activations(state.graph, calibrated.choices, is_edited=True)
         teacher = calibrated.teacher
-        self._teacher = ActivationCache(teacher.graph, samples, calibrated.teachers_choices) if teacher else None
+        self._teacher = calibrated.activations(teacher.graph, calibrated.teachers_choices) if teacher else None
         self._counts, self._next_pruning = self._sample_counts(), 0
         self._place = {layer.name: place for place, layer in enumerate(calibrated.sites)}
         # For each tensor, the place of the last layer that it depends on.
@@ -120,6 +118,9 @@ class Refit:
 
     def _sample_counts(self) -> dict[str, int]:
         """Early layers have large activations and need few samples; late ones the reverse. So samples join as we go."""
+        if sequences := self.calibrated.sequences:  # these were chosen to fit
+            count = max(len(sequences) // self._share, min(len(sequences), 2 * FOLDS))
+            return {layer.name: count for layer in self.calibrated.sites}
         ops = [self.calibrated.op(layer) for layer in self.calibrated.sites]
         held = [8 * (op.inputs * op.input_positions + 2 * op.outputs * op.positions) for op in ops]
         # A vocabulary's logits would crowd out the samples of every layer before them, so only they go with fewer.

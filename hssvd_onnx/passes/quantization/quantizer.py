@@ -10,6 +10,7 @@ from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.calibration.model import CalibratedModel
+from hssvd_onnx.calibration.sequences import choose_sequences
 from hssvd_onnx.calibration.statistics import Statistics
 from hssvd_onnx.calibration.tensors import TensorStatistics, collect_tensors
 from hssvd_onnx.drift.evaluator import DriftEvaluator, Step
@@ -52,9 +53,8 @@ def measure_ranges(
     axes |= {name: 1 if site.is_conv else -1 for site in sites for name in (site.input, site.output)}
     values = sum(math.prod(model.trace.shapes[name]) for name in axes)
     count = int(np.clip(_RANGE_VALUES / values if static else 0, *_RANGE_SAMPLES))
-    tensors, statistics = collect_tensors(
-        model.graph, axes, sites, evaluator.data.fit[:count], evaluator, seed, progress
-    )
+    samples = choose_sequences(model, evaluator) or evaluator.data.fit[:count]
+    tensors, statistics = collect_tensors(model.graph, axes, sites, samples, evaluator, seed, progress)
 
     def ranges(clipping: float) -> Ranges:
         grids, errors = {}, {}
@@ -129,6 +129,8 @@ def round_fitted(
         saves="latency",
         padding=data.padding,
         teacher=teacher,
+        stream=data.stream,
+        sequences=choose_sequences(model, evaluator),
     )
     writer = _writer(model, kernels, ranges.grids)
     refit = Refit(calibrated, RewriteState(writer.graph, {}), seed, hurried=True) if sites else None

@@ -9,7 +9,7 @@ import numpy as np
 from hssvd_onnx.analysis.layers import Factor, Layer
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.arrays import Array
-from hssvd_onnx.calibration.activations import ActivationCache
+from hssvd_onnx.calibration.model import Activations
 from hssvd_onnx.calibration.statistics import draw
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.linalg.hinge import Hinge, fit_hinge
@@ -27,7 +27,7 @@ class CheapenActivations(RestructuringPass):
     name, axis = "cheapen_activations", "activations"
 
     def find(self, model: ProbedModel) -> Alternatives:
-        cache = ActivationCache(model.graph, model.samples)
+        cache = model.activations(model.graph)
         for layer in model.sites:
             if not isinstance(layer, Layer) or layer.epilogue.activation not in _NAMES:
                 continue
@@ -39,7 +39,7 @@ class CheapenActivations(RestructuringPass):
             else:
                 yield Match([layer.name], partial(self._measure, model, layer, cache, saving))
 
-    def _measure(self, model: ProbedModel, layer: Layer, cache: ActivationCache, saving: float) -> Sequence[Change]:
+    def _measure(self, model: ProbedModel, layer: Layer, cache: Activations, saving: float) -> Sequence[Change]:
         hinge, line = fit_hinge(*_rows(model, layer, cache)), model.graph.fresh(f"{layer.output}/line")
         apply = partial(_swap, layer.name, hinge, line)
         change = Change(
@@ -58,7 +58,7 @@ def _with_clip(ops: Sequence[Op]) -> list[Op]:
     return [replace(ops[0], activation="clip"), replace(ops[-1], op_type="Clip")]
 
 
-def _rows(model: ProbedModel, layer: Layer, cache: ActivationCache) -> tuple[Array, Array, Array]:
+def _rows(model: ProbedModel, layer: Layer, cache: Activations) -> tuple[Array, Array, Array]:
     """What the activation reads and writes at some positions, and how much those matter."""
     names, statistics = [layer.output, layer.epilogue.nodes[-1].output], model.statistics.layers[layer.name]
     cache.advance(names, _SAMPLES)
