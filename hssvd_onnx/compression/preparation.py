@@ -13,7 +13,7 @@ from hssvd_onnx.compression.quantization import quantize
 from hssvd_onnx.compression.restructuring import Restructuring
 from hssvd_onnx.compression.search import Outcome, Search
 from hssvd_onnx.compression.working import Compression, Contribution, Quantized, WorkingModel, apply_exact
-from hssvd_onnx.passes import ExactPass, WidthCandidates
+from hssvd_onnx.passes import ExactPass, WidthCandidates, lift_convolutions, simplify_layout
 from hssvd_onnx.passes.whole import Whole
 
 
@@ -76,10 +76,22 @@ def _contributions(search: Search, plan: Plan, result: ModelAnalysis) -> Iterato
 
 
 def requantized(context: Context, prepared: PreparedSearch, lossy: WorkingModel) -> WorkingModel:
-    lossy = apply_exact(context, lossy, finishing_passes(context))
+    lossy = finished(context, apply_exact(context, lossy, finishing_passes(context)))
     return quantize(context, lossy, chosen) if (chosen := prepared.quantized) else lossy
 
 
 def finishing_passes(context: Context) -> Sequence[ExactPass]:
-    """Whether these pay depends on the true sizes of the inputs."""
-    return context.method.finishing_passes() if context.reference.data else []
+    """Whether the method's own pay depends on the true sizes of the inputs."""
+    own = context.method.finishing_passes() if context.reference.data else []
+    return [*own, simplify_layout] if _is_one_step(context) else own
+
+
+def finished(context: Context, model: WorkingModel) -> WorkingModel:
+    """After the rewrites that would be in the way of the lossy ones."""
+    is_wanted = _is_one_step(context) and context.method.budget != "size" and not model.quantized
+    return apply_exact(context, model, [lift_convolutions] if is_wanted else [])
+
+
+def _is_one_step(context: Context) -> bool:
+    """Whether a run is so short that each node's overhead counts."""
+    return bool(context.reference.states) and context.method.seeks_speed

@@ -14,6 +14,7 @@ from hssvd_onnx.compression.gate import Verdict
 from hssvd_onnx.compression.preparation import (
     PreparedSearch,
     built,
+    finished,
     finishing_passes,
     prepare_search,
 )
@@ -91,7 +92,7 @@ def _compressed(
         return built(context, prepared, outcome) if (outcome := search.to_ranks()) else model
     if not (lossy := within_limits(context, prepared, room * _room(model))):
         return model
-    if method.seeks_speed and (speedup := _speedup(model, lossy)) < LEAST_SPEEDUP:
+    if method.seeks_speed and (speedup := _speedup(finished(context, model), lossy)) < LEAST_SPEEDUP:
         choices = lossy.compression.outcome.plan.choices if lossy.compression else ()
         parts = [*(x.layers for x in lossy.changes), *(x.names for x, _ in choices if not isinstance(x, Whole))]
         layers = dict.fromkeys(name for part in parts for name in part)
@@ -120,6 +121,7 @@ def _speedup(before: WorkingModel, after: WorkingModel) -> float:
 
 def store(context: Context, model: WorkingModel) -> StoredModel:
     """Round the weights to float16 if that is wanted and harmless, and measure the model that results."""
+    model = finished(context, model)
     reference, gate, graph = context.reference, context.gate, model.graph
     context.options.progress("verifying", 0, 1)
     if context.options.weights == "keep" and not has_float16_weights(reference.graph):

@@ -39,7 +39,7 @@ class Op:
     """An elementwise node that is the bias, residual sum or activation of the product before it."""
     tied: bool = False
     """Its weight is counted with another node's."""
-    repeats: int = 1
+    repeats: Count = 1
     """How often it runs, as in an unrolled cell."""
     copies: int = 1
     """How many weights of this shape those runs read."""

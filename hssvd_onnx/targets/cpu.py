@@ -15,6 +15,8 @@ _MACS_PER_US = 100e3
 _VALUES_PER_US = 12e3
 _WEIGHTS_PER_US = 16e3
 _NODE_US = 2.0
+_CELL_US = 10.0
+"""A native cell takes as long to set up as the nodes of one step that is spelled out."""
 _FUSED = {"Relu", "Clip", "LeakyRelu", "BatchNormalization"}
 
 
@@ -39,13 +41,13 @@ class Cpu:
             return _NODE_US + _moved(op) / _CONVERSION_VALUES_PER_US
         if op.kind in ("elementwise", "layout"):
             return _NODE_US / 2 + _moved(op) / _VALUES_PER_US / (2 if op.precision == "i8" else 1)
-        return sum(self.terms(op))
+        return sum(self.terms(op)) + _CELL_US * (op.kind == "recurrent")
 
     def terms(self, op: Op) -> list[Count]:
         """A product's time in parts: the node itself, arithmetic, moving activations and reading weights."""
         # Kernels fill whole vectors of outputs, and a convolution's blocked layout pads its inputs too.
         inputs, outputs = op.inputs // op.groups, op.outputs // op.groups
-        readings = op.positions / 2 if op.kind == "recurrent" else 1  # once a step, from a near cache
+        readings = max(op.positions / 2, 1) if op.kind == "recurrent" else 1  # once a step, from a near cache
         weights = readings * inputs * op.outputs * op.taps * (op.kind != "product") / _WEIGHTS_PER_US
         depthwise = (inputs == 1) & (outputs == 1)
         if op.precision == "i8":

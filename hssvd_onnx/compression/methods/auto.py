@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hssvd_onnx import passes
 from hssvd_onnx.compression.methods.base import Method
 from hssvd_onnx.passes import ExactPass, LossyPass, RestructuringPass
+from hssvd_onnx.passes.exact.gates import FuseGates
 from hssvd_onnx.targets import Capabilities
 
 
@@ -17,6 +18,8 @@ class Recipe(Method):
     def exact_passes(self, target: Capabilities) -> Sequence[ExactPass]:
         chosen: list[ExactPass] = [
             passes.fold_batch_normalization,
+            passes.roll_cells,
+            FuseGates(natives=target.is_this_machine or self.saves != "latency"),  # an NPU has its own LSTM and GRU
             passes.remove_dead_channels,
             passes.hoist_token_selection,
             passes.merge_linear_layers,

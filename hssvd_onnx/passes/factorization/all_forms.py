@@ -1,7 +1,7 @@
 """Every low-rank form that `auto` offers, as one pass."""
 
 from hssvd_onnx.calibration.model import CalibratedModel
-from hssvd_onnx.passes.factorization import embedding, low_rank, recurrent, tensor_train
+from hssvd_onnx.passes.factorization import embedding, gru_step, low_rank, recurrent, tensor_train
 from hssvd_onnx.passes.factorization.hssvd import HssvdForms
 from hssvd_onnx.passes.factorization.two_level import TwoLevelSettings
 from hssvd_onnx.passes.lossy import LossyPass, Proposals
@@ -15,6 +15,7 @@ class Factorize(LossyPass):
     def find(self, model: CalibratedModel) -> Proposals:
         yield from low_rank.find(model)
         yield from recurrent.find(model)
+        yield from gru_step.find(model)
         yield from embedding.find(model)
         yield from HssvdForms(TwoLevelSettings(for_size=model.saves == "size", screens=True)).find(model)
         yield from tensor_train.find_structured(model)

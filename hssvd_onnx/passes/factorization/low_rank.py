@@ -167,7 +167,7 @@ class LowRank(LayerCandidates):
             chain, bias = regression.factorize(weight, metric, project, by_outputs, self.rigid)
             chain = balanced(chain, regression.patches[:: max(len(regression.patches) // 1024, 1)])
             inner = None
-            if self._calibrated.rounding(layers[0]) and not layers[0].geometry.along(self._axes[-1]).pads:
+            if self._calibrated.rounding(self.layers[0]) and not layers[0].geometry.along(self._axes[-1]).pads:
                 inner, bias = centred(chain, bias, regression.mean)
             yield chain, [*[None] * (len(chain) - 2), inner, bias]
 
