@@ -1,20 +1,24 @@
 """What a student learns from: batches of inputs with the original's answers, and the loss on them."""
 
 import logging
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from hssvd_onnx.arrays import Array, Feed, is_float
 from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.drift.evaluator import DriftEvaluator
 from hssvd_onnx.drift.metrics import Features
-from hssvd_onnx.drift.rounding import relative_change
+from hssvd_onnx.drift.rounding import Run, relative_change
 from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.graph.trace import Trace, trace
+from hssvd_onnx.interpreter.network import Network
 from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.training.augment import views
 from hssvd_onnx.training.labels import Supervision
@@ -36,7 +40,44 @@ class Batch:
     count: int
 
 
-class DistillationData:
+class TrainingData(ABC):
+    wanted: list[str]
+    """The student's tensors that the loss reads."""
+    most_samples = 128
+    """In one step of training."""
+    steps_in_sample = 1
+    """How often the model runs for one sample."""
+    patience = 3
+    """After this many validations with no gain, training goes back to its best weights and takes smaller steps."""
+    most_norm = math.inf
+    """Of the gradient in one step."""
+
+    @abstractmethod
+    def validation(self, size: int) -> list[Batch]:
+        """The held-out samples, as they were given."""
+
+    @abstractmethod
+    def steps(self, size: int, parts: int, rng: np.random.Generator) -> Iterator[list[Batch]]:
+        """The samples of each step, in about `parts` batches, for as long as they are asked for."""
+
+    @abstractmethod
+    def forward(self, network: Network, batch: Batch) -> dict[str, Tensor]:
+        """The student's outputs in PyTorch."""
+
+    @abstractmethod
+    def runner(self, graph: Graph) -> Run:
+        """The same for a batch's feed, on onnxruntime."""
+
+    @abstractmethod
+    def loss(self, batch: Batch, outputs: Feed) -> float:
+        """Of one sample on average, in units of the default drift limits."""
+
+    @abstractmethod
+    def gradients(self, batch: Batch, outputs: Feed) -> Feed:
+        """Of `loss`, at each output."""
+
+
+class DistillationData(TrainingData):
     def __init__(
         self,
         original: Graph,
@@ -64,7 +105,6 @@ class DistillationData:
             ]
 
     def validation(self, size: int) -> list[Batch]:
-        """The held-out samples, as they were given."""
         batches = []
         for indices in _chunks(_by_shape(self._held_out), size):
             feeds = [self._held_out[index] for index in indices]
@@ -73,10 +113,7 @@ class DistillationData:
         return batches
 
     def steps(self, size: int, parts: int, rng: np.random.Generator) -> Iterator[list[Batch]]:
-        """The samples of each step, in at least `parts` batches, for as long as they are asked for.
-
-        Labels don't hold for varied images, so with labels only half of the steps are varied.
-        """
+        """Labels don't hold for varied images, so with labels only half of the steps are varied."""
         while True:
             chunks = _chunks([rng.permutation(bucket) for bucket in self._buckets], size)
             for indices in (chunks[place] for place in rng.permutation(len(chunks))):
@@ -88,8 +125,13 @@ class DistillationData:
                     labels = [self._labels.fit[index] for index in indices] if self._labels else None
                     yield self._batches(feeds, self._remembered(indices, feeds), labels, parts)
 
+    def forward(self, network: Network, batch: Batch) -> dict[str, Tensor]:
+        return network(batch.feed, self.wanted)
+
+    def runner(self, graph: Graph) -> Run:
+        return self._evaluator.open(graph)
+
     def loss(self, batch: Batch, outputs: Feed) -> float:
-        """Of one sample on average, in units of the default drift limits."""
         loss = self._evaluator.loss(batch.feed, batch.answers, outputs, batch.count)
         return loss + (self._labels.loss(batch.labels, outputs) if self._labels and batch.labels is not None else 0)
 

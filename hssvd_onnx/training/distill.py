@@ -9,19 +9,20 @@ import torch
 
 from hssvd_onnx.analysis.model import ModelAnalysis
 from hssvd_onnx.analysis.quantized import quantized_nodes
+from hssvd_onnx.calibration.sequences import is_recordable
 from hssvd_onnx.data.dataset import Dataset
 from hssvd_onnx.drift.evaluator import DriftEvaluator
-from hssvd_onnx.drift.rounding import relative_change
+from hssvd_onnx.drift.rounding import Run, relative_change
 from hssvd_onnx.errors import ModelError, one_line
 from hssvd_onnx.graph.graph import Graph
-from hssvd_onnx.graph.runtime import Session
+from hssvd_onnx.interpreter.network import Network, array
 from hssvd_onnx.options import ChangeOptions
 from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.training.batches import DistillationData
-from hssvd_onnx.interpreter.network import Network, array
 from hssvd_onnx.training.labels import Supervision
 from hssvd_onnx.training.output_rounding import without_output_rounding
 from hssvd_onnx.training.report import Trained, TrainingReport
+from hssvd_onnx.training.sequences import SequenceData
 from hssvd_onnx.training.trainer import Trainer
 from hssvd_onnx.training.weights import trainable
 
@@ -43,19 +44,23 @@ def distill(
         raise ModelError("the model has no weights to train")
     how.progress("preparing to train", 0, 1)
     labels = None if how.labels is None else Supervision(how.labels, evaluator, data)
-    distillation = DistillationData(original, graph, student.trace, evaluator, data, labels)
+    distillation = (
+        SequenceData(original, graph, evaluator, data)
+        if is_recordable(student, evaluator)
+        else DistillationData(original, graph, student.trace, evaluator, data, labels)
+    )
     unrounded, is_quantized = without_output_rounding(graph), bool(quantized_nodes(graph))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     network = Network(unrounded, names, student.trace.dtypes, device)
     trainer = Trainer(network, distillation, float(sum(op.macs for op in student.ops.values())))
-    _check_faithful(trainer, evaluator.open(unrounded), _FAITHFUL_IN_INT8 if is_quantized else _FAITHFUL)
+    _check_faithful(trainer, distillation.runner(unrounded), _FAITHFUL_IN_INT8 if is_quantized else _FAITHFUL)
     path = _checkpoint(how, original, graph, data, labels)
     resumed = bool(path and path.exists())
 
     def scores(candidate: Graph) -> list[float]:
         """The loss, and without labels also the drift, since those are what was asked to fall."""
         session = evaluator.open(candidate)
-        smooth = evaluator.open(without_output_rounding(candidate)) if is_quantized else session
+        smooth = distillation.runner(without_output_rounding(candidate)) if is_quantized or data.stream else session
         losses = parallel(lambda batch: batch.count * distillation.loss(batch, smooth(batch.feed)), trainer.validation)
         loss = sum(losses) / sum(batch.count for batch in trainer.validation)
         if labels:
@@ -86,7 +91,7 @@ def distill(
     return Trained(trained if improved else graph, report, [path] if path else [])
 
 
-def _check_faithful(trainer: Trainer, session: Session, tolerance: float) -> None:
+def _check_faithful(trainer: Trainer, session: Run, tolerance: float) -> None:
     batch = trainer.validation[0]
     try:
         outputs = trainer.outputs(batch)

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from hssvd_onnx.arrays import Array, Feed
+from hssvd_onnx.interpreter.network import Network, array
 from hssvd_onnx.system.progress import Progress
 from hssvd_onnx.system.threads import Mapper, T, U, parallel, thread_count
-from hssvd_onnx.training.batches import Batch, DistillationData
+from hssvd_onnx.training.batches import Batch, TrainingData
 from hssvd_onnx.training.checkpoints import Checkpoint
-from hssvd_onnx.interpreter.network import Network, array
 from hssvd_onnx.training.soap import Soap
 
 _log = logging.getLogger(__name__)
@@ -23,14 +23,14 @@ _STEP_MACS, _BATCH = 1e10, (8, 128)
 _LEAST_SHARED_MACS = 1e8
 _RATE, _MOST_RATE = 5e-3, 0.04
 """A step as a share of a tensor's RMS, for a full batch and a loss at the drift limit. It grows as the loss's root."""
-_WARM_UP, _VALIDATIONS, _PATIENCE, _SETBACKS = 20, 16, 3, 3
+_WARM_UP, _VALIDATIONS, _SETBACKS = 20, 16, 3
 
 
 class Trainer:
-    def __init__(self, network: Network, data: DistillationData, macs: float) -> None:
-        self._network, self._data, self._macs = network, data, macs
+    def __init__(self, network: Network, data: TrainingData, macs: float) -> None:
+        self._network, self._data, self._macs = network, data, macs * data.steps_in_sample
         self._weights = list(network.weights.values())
-        self._size = int(np.clip(_STEP_MACS / max(macs, 1), *_BATCH))
+        self._size = min(int(np.clip(_STEP_MACS / max(self._macs, 1), *_BATCH)), data.most_samples)
         # Threads that share one small tensor mostly wait for each other, so each takes samples of its own.
         is_shared = network.device.type == "cpu" and macs * self._size >= _LEAST_SHARED_MACS
         self._map: Mapper = parallel if is_shared else map
@@ -63,7 +63,7 @@ class Trainer:
             while (now := time.monotonic() - start) < stop:
                 progress("training", int(now), int(total))
                 self._backward(next(steps))
-                if torch.nn.utils.clip_grad_norm_(self._weights, math.inf).isfinite():
+                if torch.nn.utils.clip_grad_norm_(self._weights, self._data.most_norm).isfinite():
                     rate = peak * min(optimizer.steps / _WARM_UP, 1) * (1 - now / total) / 3**checkpoint.setbacks
                     optimizer.step(rate, self._map_in_precision)
                 for mean, weight in zip(average, self._weights, strict=True):
@@ -76,7 +76,7 @@ class Trainer:
             _log.info("%d steps took the loss from %.3g to %.3g", checkpoint.steps, checkpoint.first_loss, loss)
             if loss < checkpoint.best_loss:
                 checkpoint, stalled = replace(checkpoint, best=self._arrays(), best_loss=loss), 0
-            elif stalled == _PATIENCE or not loss < 1.5 * checkpoint.best_loss:
+            elif stalled == self._data.patience or not loss < 1.5 * checkpoint.best_loss:
                 checkpoint, stalled = replace(checkpoint, weights=checkpoint.best, setbacks=checkpoint.setbacks + 1), 0
                 average = [self._network.tensor(value) for value in checkpoint.best]
             self._set(checkpoint.weights)
@@ -96,7 +96,7 @@ class Trainer:
 
     def _forward(self, batch: Batch) -> dict[str, torch.Tensor]:
         with self._precision():
-            return self._network(batch.feed, self._data.wanted)
+            return self._data.forward(self._network, batch)
 
     def _map_in_precision(self, work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         """PyTorch keeps the precision for each thread."""
