@@ -2,7 +2,7 @@
 
 Needs PyTorch and the data set (`apt install dataset-fashion-mnist`):
 
-    python samples/train.py cnn lstm transformer
+    python samples/train.py cnn lstm transformer denoiser
 """
 
 import argparse
@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 HERE = Path(__file__).parent
+NOISE = 0.6
 
 
 def convolution(inputs: int, outputs: int) -> nn.Module:
@@ -72,6 +73,18 @@ class Transformer(nn.Module):
         return self.head(self.blocks(self.patches(images).flatten(2).transpose(1, 2) + self.positions).mean(1))
 
 
+class RowDenoiser(nn.Module):
+    """Two GRUs that clean an image one row at a time, as a speech denoiser cleans frames."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gru, self.head = nn.GRU(28, 160, 2), nn.Linear(160, 28)
+
+    def forward(self, rows: torch.Tensor, state: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden, state = self.gru(rows, state)
+        return rows * self.head(hidden).sigmoid(), state
+
+
 MODELS = {"cnn": (cnn, 3), "lstm": (RowReader, 5), "transformer": (Transformer, 5)}
 
 
@@ -97,9 +110,28 @@ def train(model: nn.Module, images: torch.Tensor, labels: torch.Tensor, epochs: 
     model.eval()
 
 
+def write_denoiser(images: np.ndarray) -> None:
+    """It learns on four images in a row, and is exported for one step. Its samples are noisy images, as sequences."""
+    model, clean = RowDenoiser(), torch.from_numpy(images).reshape(-1, 4 * 28, 28)
+    batches = torch.randperm(len(clean)).split(32)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=len(batches))
+    for batch in batches:
+        optimizer.zero_grad()
+        rows = clean[batch].transpose(0, 1)
+        functional.mse_loss(model(rows + NOISE * torch.rand_like(rows))[0], rows).backward()
+        optimizer.step()
+        schedule.step()
+    noisy = images[:160, 0] + NOISE * np.random.default_rng(0).random((160, 28, 28), np.float32)
+    np.savez_compressed(HERE / "sequences.npz", row=noisy[:, :, None, None].astype(np.float16))
+    example = torch.zeros(1, 1, 28), torch.zeros(2, 1, 160)
+    names = {"input_names": ["row", "state"], "output_names": ["clean", "next_state"]}
+    torch.onnx.export(model, example, str(HERE / "denoiser.onnx"), **names, opset_version=17, dynamo=False)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("models", nargs="+", choices=[*MODELS, "denoiser"])
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     args = parser.parse_args()
     (images, labels), (test_images, test_labels) = split(args.data, "train"), split(args.data, "t10k")
@@ -107,6 +139,9 @@ def main() -> None:
     np.savez_compressed(HERE / "test.npz", images=test_images[:1000], labels=test_labels[:1000])
     for name in args.models:
         torch.manual_seed(0)
+        if name == "denoiser":
+            write_denoiser(images)
+            continue
         build, epochs = MODELS[name]
         model = build()
         train(model, torch.from_numpy(images), torch.from_numpy(labels), epochs)
