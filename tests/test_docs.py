@@ -27,6 +27,16 @@ def test_the_readme_optimizes_the_sample(cli, capsys, monkeypatch):
     assert after > before - 1.5
 
 
+def test_the_streaming_page_shrinks_its_sample(cli, capsys, monkeypatch):
+    optimizing, scoring = blocks("docs/streaming.md", "sh")[0].splitlines()
+    assert cli(*shlex.split(optimizing)[1:])[0] == 0
+    monkeypatch.setattr(sys, "argv", shlex.split(scoring)[1:])
+    runpy.run_path("samples/stream.py", run_name="__main__")
+    before, after = map(float, re.findall(r"([\d.]+) dB", capsys.readouterr().out))
+    assert after > before - 0.1
+    assert Path("small.onnx").stat().st_size < Path("samples/denoiser.onnx").stat().st_size / 3
+
+
 def test_the_decompositions_example_holds():
     names = {}
     exec(blocks("docs/api.md", "python")[2], names)

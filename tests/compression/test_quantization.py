@@ -14,7 +14,7 @@ from hssvd_onnx import finetune, optimize, passes, sweep, verify
 from hssvd_onnx.compression import quantization
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.graph.trace import trace
-from hssvd_onnx.training.interpreter import Network
+from hssvd_onnx.interpreter.network import Network
 from hssvd_onnx.training.weights import trainable
 
 CNN, CALIBRATION = SAMPLES / "cnn.onnx", SAMPLES / "calibration.npz"
