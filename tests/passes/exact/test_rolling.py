@@ -58,6 +58,23 @@ def test_steps_become_one_native_cell(make, spelling):
     assert_same(original, result, feeds(1, frames=(7 if make is looped else 4, 3, INPUTS), start=(3, WIDTH))[0])
 
 
+def test_steps_that_start_from_zeros_of_the_batchs_size_become_one_cell():
+    original = written_out("keras lstm")
+    zeros = model(
+        """(float[4, N, 24] frames) => (float[?, ?] start) {
+            batch = Shape<start=1, end=2>(frames) size = Concat<axis=0>(batch, width) start = Expand(nought, size) }""",
+        width=[WIDTH],
+        nought=0.0,
+    )
+    del original.graph.input[1]
+    zeros.graph.ClearField("input")
+    zeros.graph.ClearField("output")
+    zeros.graph.MergeFrom(original.graph)
+    result = passes.roll_cells(zeros, input_shapes={"frames": (4, 2, INPUTS)})
+    assert "MatMul" not in ops(result)
+    assert_same(zeros, result, feeds(1, frames=(4, 3, INPUTS))[0])
+
+
 def test_a_loop_that_runs_backwards_stays():
     assert "Loop" in ops(passes.roll_cells(looped("keras lstm", "mirrored"), input_shapes={"frames": (4, 2, INPUTS)}))
 
