@@ -20,8 +20,10 @@ _LEAST_SECONDS = 120
 
 
 def alternates(context: Context) -> bool:
-    time = context.options.finetune
-    return time is not None and seconds(time) >= _LEAST_SECONDS and context.method.refits_whole_layers
+    """A cell loses at the second cut all that the first round has taught it, so a streaming model is cut once."""
+    time, data = context.options.finetune, context.reference.data
+    is_long = time is not None and seconds(time) >= _LEAST_SECONDS
+    return is_long and context.method.refits_whole_layers and not (data and data.stream)
 
 
 def train_between(context: Context, model: WorkingModel) -> WorkingModel:

@@ -82,6 +82,8 @@ def _pool(node: Node, _: int, x: Tensor) -> Tensor:
 def _gemm(node: Node, _: int, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     get = node.attributes.get
     a, b = a.T if get("transA") else a, b.T if get("transB") else b
+    if get("alpha", 1) == get("beta", 1) == 1:  # under vmap, addmm would multiply by both
+        return a @ b if c is None else a @ b + c
     return torch.addmm(a.new_zeros(()) if c is None else c, a, b, alpha=get("alpha", 1), beta=get("beta", 1))
 
 

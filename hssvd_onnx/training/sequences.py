@@ -19,7 +19,7 @@ from hssvd_onnx.interpreter.unrolling import Tensors, Unrolled
 from hssvd_onnx.system.threads import parallel
 from hssvd_onnx.training.batches import Batch, TrainingData
 
-_STEPS, _LANES = 32, 32
+_STEPS, _LANES = 64, 32
 """A gradient passes through so many steps, of at most so many sequences."""
 _VALIDATION_STEPS, _LONGEST_RUN = 512, 1024
 _FEW_STEPS = 200_000
@@ -52,7 +52,7 @@ class SequenceData(TrainingData):
         commonest = max(set(shapes), key=shapes.count)
         self._usable = [index for index, shape in enumerate(shapes) if shape == commonest]
         lengths = [length(self._fit[index]) for index in self._usable]
-        self.steps_in_sample = min(_STEPS, _STEPS if data.stream.goes_on else int(np.median(lengths)))
+        self.steps_in_sample = min(_STEPS, int(np.median(lengths)) * (CHAIN // 2 if data.stream.goes_on else 1))
         self._is_small = sum(lengths) < _FEW_STEPS
         self._constants, self._unrolled = list(data.constants), dict[Network, Unrolled]()
 
@@ -65,7 +65,7 @@ class SequenceData(TrainingData):
 
     def steps(self, size: int, parts: int, rng: np.random.Generator) -> Iterator[list[Batch]]:
         seed = int(rng.integers(2**32))
-        runs = parallel(lambda index: self._run(np.random.default_rng([seed, index])), count())
+        runs = _twice(parallel(lambda index: self._run(np.random.default_rng([seed, index])), count()), rng)
         lanes, states = [self._stretches(runs) for _ in range(size)], Tensors()
         while True:
             feeds, answers, go_on = zip(*map(next, lanes), strict=True)
@@ -84,7 +84,11 @@ class SequenceData(TrainingData):
         """A few sequences in a row, with the original's outputs."""
         chain = [self._varied(rng) for _ in range(rng.integers(1, CHAIN + 1) if self._stream.goes_on else 1)]
         feed = concatenated(chain)
-        start = rng.integers(max(length(feed) - _LONGEST_RUN, self.steps_in_sample)) if self._stream.goes_on else 0
+        start = (
+            rng.integers(max(length(feed) - _LONGEST_RUN, length(feed) % self.steps_in_sample) + 1)
+            if self._stream.goes_on
+            else 0
+        )
         feed = {name: value[start : start + _LONGEST_RUN] for name, value in feed.items()}
         return (feed, self._teacher(feed)) if length(feed) >= self.steps_in_sample else self._run(rng)
 
@@ -126,6 +130,16 @@ class SequenceData(TrainingData):
         norms = np.sqrt(sum(np.einsum("tlv,tlv->l", x, x, dtype=np.float32) for x in by_lane.values())) + 1e-30
         shares = np.minimum(np.median(norms) / norms, 1)[:, None]
         return {name: (value * shares).reshape(outputs[name].shape) for name, value in by_lane.items()}
+
+
+def _twice(runs: Iterator[tuple[Feed, Feed]], rng: np.random.Generator) -> Iterator[tuple[Feed, Feed]]:
+    """Each comes again a little later, since running the original costs about as much as learning from it."""
+    waiting: list[tuple[Feed, Feed]] = []
+    for run in runs:
+        yield run
+        waiting.append(run)
+        if len(waiting) > _LANES:
+            yield waiting.pop(rng.integers(len(waiting)))
 
 
 def _stacked(sequences: Sequence[Feed]) -> Feed:
