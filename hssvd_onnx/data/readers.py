@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from hssvd_onnx.arrays import Array, Feed, Shape
 from hssvd_onnx.data.batching import are_independent
 from hssvd_onnx.data.images import SUFFIXES, Preprocessing, read_image
-from hssvd_onnx.data.states import find_states, likeliest_input
+from hssvd_onnx.data.states import find_states, likeliest_input, named_states
 from hssvd_onnx.data.text import read_lines, read_sentences
 from hssvd_onnx.errors import DataError, one_line
 from hssvd_onnx.graph.fixing import fixed_inputs
@@ -63,7 +63,8 @@ class Reader:
         self.dtypes = {value.name: element_type(value) for value in graph.inputs}
         self.how, self.states = how.resolved(), dict(states or {})
         """The input that each state output is fed back to. The first sample shows any that weren't given."""
-        self._graph, self._fixed, self._is_settled = graph, fixed_inputs(graph), False
+        self._graph, self._fixed, self._named_states = graph, fixed_inputs(graph), named_states(graph)
+        self._is_settled = False
         self.streaming = False
         """Whether the data leaves out the states, so that each of its samples is a whole sequence."""
         self.read_from: frozenset[str] = frozenset()
@@ -98,7 +99,11 @@ class Reader:
         for index, raw in enumerate(chain(firsts, raws)):
             if self._lacks_states(raw):
                 self.streaming = True
-                yield self._sequence(raw, index)
+                try:
+                    yield self._sequence(raw, index)
+                except DataError as error:
+                    state = next(iter(self.states.values()))
+                    raise DataError(f"the data lacks the input {state!r}, so it must be sequences: {error}") from error
                 continue
             for feed in self._conform(raw, index):
                 if all(fits(value.shape, self.declared[name]) for name, value in feed.items()):
@@ -188,7 +193,7 @@ class Reader:
 
     def _listed(self, listing: Path, line: str) -> list[Path]:
         """The files on one line of an RKNN `dataset.txt`."""
-        entries = [line] if len(likeliest_input(self._graph, self.states)) == 1 else line.split()
+        entries = [line] if len(self.dtypes) - len(self.states or self._named_states) == 1 else line.split()
         files = []
         for entry in (entry.strip('"').replace("\\", "/") for entry in entries):
             # os.path, unlike pathlib, takes a sentence too long for a file name as a file that isn't there.
@@ -205,7 +210,9 @@ class Reader:
         if files[0].suffix.lower() == ".npz":
             with reading(files[0]), np.load(files[0], allow_pickle=False) as archive:
                 return dict(archive)
-        self._settle(likeliest_input(self._graph, self.states) if files[0].suffix.lower() == ".npy" else self.dtypes)
+        if files[0].suffix.lower() == ".npy" and len(files) < len(self._required):
+            self._settle(likeliest_input(self._graph, self.states))
+        self._settle(self.dtypes)
         if len(files) != len(self._required):
             raise DataError(f"the model has the inputs {self._required}, but a sample is {len(files)} file: {files[0]}")
         feed = {}

@@ -44,7 +44,7 @@ def likeliest_input(graph: Graph, given: Mapping[str, str]) -> list[str]:
     if given or (named := named_states(graph)):
         return [name for name in inputs if given or name not in named.values()]
     matches, first = _matches(graph), next(iter(inputs), "")
-    unmatched = [name for name in inputs if not matches[name]]
+    unmatched = [name for name in inputs if not matches[name] or channel_axis(inputs[name])]
     return unmatched or ([first] if list(inputs.values()).count(inputs.get(first)) == 1 else list(inputs))
 
 

@@ -65,3 +65,14 @@ def test_only_an_export_fixes_an_input_that_never_changes():
         for exporting in (False, True)
     ]
     assert inputs == [["x", "gain", "shift"], ["x", "shift"]]
+
+
+def test_a_list_of_files_feeds_every_input_although_an_output_matches_one(tmp_path):
+    proto = model("(float[1, 24] x, float[1, 2] time) => (float[1, 24] y) { y = Gemm(time, w, x) }", w=(2, 24))
+    for index, feed in enumerate(feeds(12, x=(1, 24), time=(1, 2))):
+        for name, value in feed.items():
+            np.save(tmp_path / f"{name}{index}.npy", value)
+    (tmp_path / "dataset.txt").write_text("".join(f"x{n}.npy time{n}.npy\n" for n in range(12)))
+    assert load_reference(proto, tmp_path / "dataset.txt", DataOptions()).states == {}
+    with pytest.raises(DataError, match="lacks the input 'x', so it must be sequences"):
+        verify(proto, proto, {"time": np.zeros((12, 2), np.float32)})
