@@ -110,6 +110,9 @@ def build_report(context: Context, stored: StoredModel, size: int, in_sweep: boo
 def _notes(context: Context, stored: StoredModel) -> Iterator[str]:
     evaluator, compression, drifts = context.reference.evaluator, stored.model.compression, stored.verdict.drifts
     is_lossy = bool(stored.model.teacher or stored.model.quantized)
+    for output, name in evaluator.data.stream.states.items() if evaluator and evaluator.data.stream else ():
+        if all(drift.name != output for drift in drifts):
+            yield f"{output!r} is fed back to {name!r} as a state, and is judged by its effect on later outputs"
     if is_lossy and not evaluator:
         yield "accuracy was not checked on real data: give --calib to measure the drift"
     if not (is_lossy or evaluator) and context.method.needs_data:

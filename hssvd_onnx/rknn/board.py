@@ -14,7 +14,7 @@ from hssvd_onnx.system.files import is_replaceable
 _log = logging.getLogger(__name__)
 
 CUSTOM_STRING_BYTES = 1023
-_PARSED = ("names", "imgsz", "stride", "batch", "kpt_shape", "args", "channels", "end2end")
+_PARSED = ("names", "imgsz", "stride", "batch", "kpt_shape", "args", "channels", "end2end", "fixed_inputs")
 
 
 def custom_string(stored: Mapping[str, str], given: Mapping[str, str]) -> tuple[str, list[str]]:
