@@ -20,7 +20,7 @@ from hssvd_onnx.system.logs import Tolerating
 
 _log = logging.getLogger(__name__)
 
-_MOST_PATHS = 4
+_MOST_PATHS, _EXAMPLES = 4, 64
 
 _Path = tuple[bool, ...]
 """The condition of each `If`."""
@@ -90,12 +90,13 @@ class Backward:
         return tuple(bool(values[name].item()) for name in self._conditions)
 
     def _by_path(self, graph: Graph, samples: Sequence[Feed]) -> Sequence[tuple[_Path, Sequence[Feed]]]:
-        """The commonest paths through the graph's branches, each with its samples."""
+        """The commonest paths through the graph's branches, each with some of its samples."""
         if not self._conditions:
             return [((), samples)]
         session, paths = Session(graph, self._conditions), dict[_Path, list[Feed]]()
         for feed in samples:
-            paths.setdefault(self._path(session(feed)), []).append(feed)
+            if len(some := paths.setdefault(self._path(session(feed)), [])) < _EXAMPLES:
+                some.append(feed)
         return sorted(paths.items(), key=lambda item: -len(item[1]))[:_MOST_PATHS]
 
 

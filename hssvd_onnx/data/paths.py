@@ -9,6 +9,7 @@ from hssvd_onnx.arrays import Feed
 from hssvd_onnx.errors import ModelError
 from hssvd_onnx.graph.branches import BRANCHES, conditionals, hoist, holds_weights, only_in
 from hssvd_onnx.graph.graph import Graph
+from hssvd_onnx.graph.node import Node
 from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.system.logs import Tolerating
 from hssvd_onnx.system.threads import parallel
@@ -40,13 +41,13 @@ def with_reached_branches(graph: Graph, samples: Sequence[Feed]) -> Graph:
 
 def serving_unreached_branches(graph: Graph) -> frozenset[str]:
     """The nodes before and after a branch that is still inside its `If`. No sample shows what a change does to it."""
-    names: set[str] = set()
+    nodes: set[Node] = set()
     for node in conditionals(graph):
         if any(holds_weights(node.attributes[branch]) for branch in BRANCHES):
             later, own = set(node.outputs), {x for branch in BRANCHES for x in only_in(graph, node, branch)}
-            names.update(x.name for x in graph.upstream(node.reads) if x not in own)
+            nodes.update(x for x in graph.upstream(node.reads) if x not in own)
             for other in graph.nodes:
                 if later.intersection(other.reads):
                     later.update(other.outputs)
-                    names.add(other.name)
-    return frozenset(names)
+                    nodes.add(other)
+    return frozenset(name for node in nodes for name in (node.name, node.output))  # a shared name gives way
