@@ -38,7 +38,7 @@ class DataOptions:
     output_kinds: Mapping[str, str] = field(default_factory=dict)
     states: Mapping[str, str] = field(default_factory=dict)
     """For a streaming model, the input that each state output is fed back to."""
-    fixed: Mapping[str, ArrayLike] = field(default_factory=dict)
+    fix: Mapping[str, ArrayLike] = field(default_factory=dict)
     """The inputs that become constants."""
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     max_drift: float | None = None

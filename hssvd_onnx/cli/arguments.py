@@ -72,7 +72,7 @@ class DataFlags:
             input_shapes=shapes(self.input_shape),
             output_kinds=pairs("--output-kind", self.output_kind, "NAME=KIND"),
             states=pairs("--state", self.state, "OUT=IN"),
-            fixed=constants(self.fix),
+            fix=constants(self.fix),
             preprocessing=Preprocessing(self.preset, mean, std, self.bgr, self.resize, self.tokenizer),
             max_drift=self.max_drift,
             trust_data=self.trust_data,

@@ -76,7 +76,7 @@ def load_reference(
     if calibration is None:
         how.check_without_data(exporting)
     graph, size = load_sized(source)
-    graph = fix_inputs(graph, how.fixed)
+    graph = fix_inputs(graph, how.fix)
     if isinstance(how, CutOptions):
         graph = cut(graph, how.outputs, how.head, how.input_shapes)
     check_kinds(graph.outputs, how.output_kinds)
@@ -131,7 +131,7 @@ def load_pair(
     """An original, and a model that was made from it. The inputs that were fixed in that one are fixed in both."""
     graph, names = load_graph(other), {value.name for value in load_model(original).graph.input}
     fixed = {name: value for name, value in fixed_inputs(graph).items() if name in names}
-    graph = fix_inputs(graph, {name: value for name, value in how.fixed.items() if name not in fixed})
-    reference = load_reference(original, calibration, replace(how, fixed={**how.fixed, **fixed}), whole=whole)
+    graph = fix_inputs(graph, {name: value for name, value in how.fix.items() if name not in fixed})
+    reference = load_reference(original, calibration, replace(how, fix={**how.fix, **fixed}), whole=whole)
     check_interfaces(reference.graph, graph)
     return reference, with_reached_branches(graph, reference.data.fit if reference.data else reference.checks)

@@ -63,7 +63,7 @@ def test_the_docs_list_each_keyword_with_the_functions_that_take_it():
 def test_the_docs_describe_every_flag_and_method_and_no_others():
     pages = "".join(page.read_text("utf-8") for page in DOCS.glob("*.md") if page.stem != "architecture")
     real = {x for c in COMMANDS.values() for p in c.params for x in (*p.opts, *p.secondary_opts) if x.startswith("--")}
-    of_other_programs = {"--help", "--seeds", "--arm"}
+    of_other_programs = {"--help", "--seeds", "--arm", "--no-deps"}
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", pages)) - of_other_programs == real
     methods = (DOCS / "methods.md").read_text("utf-8").split("\n## ")[0]
     rows = "".join(re.findall(r"(?m)^\| (.*?) \|", methods)[2:])

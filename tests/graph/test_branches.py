@@ -90,4 +90,4 @@ def test_a_fixed_input_leaves_the_interface_and_takes_its_branch_along(cli):
 )
 def test_a_wrong_constant_is_refused(fixed, problem, words):
     with pytest.raises(problem, match=words):
-        optimize(by_rate(), {"x": X, "sr": 16000}, fixed=fixed)
+        optimize(by_rate(), {"x": X, "sr": 16000}, fix=fixed)
