@@ -62,11 +62,10 @@ class Backward:
         for path, some in self._by_path(graph, samples) if steered else ():
             taken = along(graph, dict(zip(self._conditions, path, strict=True)))
             self._idle[path] = idle = frozenset(x for x in tensors if x in graph.producers and x not in taken.producers)
+            wanted = [name for name in tensors if name not in idle]
             judged = [name for name in self._judged if name in taken.producers or name in taken.outputs]
             try:
-                self._engines[path] = differentiate(
-                    taken, [x for x in tensors if x not in idle], judged, some, provider
-                )
+                self._engines[path] = differentiate(taken, wanted, judged, some, self._forward, provider)
             except ModelError as error:
                 self.failure = str(error)
                 _log.info("going on without gradients: %s", self.failure)

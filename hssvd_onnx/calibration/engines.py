@@ -24,10 +24,14 @@ Engine = Callable[[Feed, Feed], Feed]
 
 
 def differentiate(
-    graph: Graph, tensors: Sequence[str], outputs: Sequence[str], samples: Sequence[Feed], provider: str
+    graph: Graph,
+    tensors: Sequence[str],
+    outputs: Sequence[str],
+    samples: Sequence[Feed],
+    forward: Session,
+    provider: str,
 ) -> Engine:
-    """The fastest engine that takes the graph."""
-    forward = Session(graph, [*outputs, *tensors], provider=provider)
+    """The fastest engine that takes the graph. `forward` gives the tensors and the outputs."""
 
     def run(indices: Sequence[int]) -> list[Feed]:
         return [samples[index] | forward(samples[index]) for index in sorted(set(indices))]

@@ -47,7 +47,7 @@ class Cpu:
         """A product's time in parts: the node itself, arithmetic, moving activations and reading weights."""
         # Kernels fill whole vectors of outputs, and a convolution's blocked layout pads its inputs too.
         inputs, outputs = op.inputs // op.groups, op.outputs // op.groups
-        readings = max(op.positions / 2, 1) if op.kind == "recurrent" else 1  # once a step, from a near cache
+        readings = np.maximum(op.positions / 2, 1) if op.kind == "recurrent" else 1  # once a step, from a near cache
         weights = readings * inputs * op.outputs * op.taps * (op.kind != "product") / _WEIGHTS_PER_US
         depthwise = (inputs == 1) & (outputs == 1)
         if op.precision == "i8":

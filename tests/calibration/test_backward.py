@@ -9,6 +9,7 @@ from hssvd_onnx.compression.reference import load_reference
 from hssvd_onnx.data.paths import with_reached_branches
 from hssvd_onnx.drift.sequences import SequenceLoss
 from hssvd_onnx.graph.io import load_graph
+from hssvd_onnx.graph.runtime import Session
 from hssvd_onnx.options import DataOptions
 
 
@@ -38,7 +39,7 @@ BY_VALUE = "mean = ReduceMean<keepdims=0>(x) flag = Less(mean, nought) less = Ca
 def test_a_slice_with_computed_bounds_has_gradients(end, lengths):
     proto = model(HALVED.format(end), w=(4, 4, 3), zero=[0], two=[2], nought=0.0)
     samples = [feeds(1, seed, x=(1, 4, length))[0] for seed, length in enumerate(lengths)]
-    engine = differentiate(load_graph(proto), ["x"], ["y"], samples, "cpu")
+    engine = differentiate(graph := load_graph(proto), ["x"], ["y"], samples, Session(graph), "cpu")
     for feed in samples[-3:]:
         (y,), nudge = run(proto, feed), 1e-3 * np.sign(feed["x"] - feed["x"].mean())
         moved = run(proto, {"x": feed["x"] + nudge})[0] - run(proto, {"x": feed["x"] - nudge})[0]

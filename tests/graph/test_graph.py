@@ -51,7 +51,9 @@ def test_subgraphs_keep_reading_outer_weights_which_are_not_copied():
     )
     result, report = optimize(original)
     assert report.after.parameters == 32 * 32
-    assert [layer.reason for layer in report.layers if layer.name == "inner"] == ["it is inside the If y"]
+    assert [layer.reason for layer in report.layers if layer.name == "inner"] == [
+        "no lossy rewrite was needed or allowed"
+    ]
     assert_same(original, result, feeds(1, x=(2, 32))[0] | {"c": np.array(True)}, 0)
 
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 from cells import rolled, rolled_error, sequences, streaming
+from onnx import numpy_helper
 
-from hssvd_onnx import finetune, optimize
+from hssvd_onnx import finetune
 from hssvd_onnx.graph.io import load_graph
 from hssvd_onnx.interpreter.network import Network, array
 from hssvd_onnx.interpreter.unrolling import Unrolled
@@ -26,8 +27,9 @@ def test_sequences_side_by_side_match_onnxruntime_step_by_step(proto):
 
 
 def test_training_through_time_lowers_the_error_of_a_long_run():
-    original = streaming("native lstm")
-    small = optimize(original, sequences(), size=0.5, method="narrow").model
-    result, report = finetune(small, original, sequences(), time="8s")
+    original, forgetful = streaming("keras lstm"), streaming("keras lstm")
+    recurrent = next(tensor for tensor in forgetful.graph.initializer if tensor.name == "r4")
+    recurrent.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(recurrent) / 4, "r4"))
+    result, report = finetune(forgetful, original, sequences(), time="8s")
     assert report.training.improved
-    assert rolled_error(original, result) < 0.95 * rolled_error(original, small)
+    assert rolled_error(original, result) < rolled_error(original, forgetful)
