@@ -144,8 +144,8 @@ class DriftEvaluator:
 
         groups = self.data.groups[: len(held_out)]
         drifts = self.compare(all_steps(None), groups)
-        if self.data.stream and self.data.stream.goes_on:
-            longer = self.compare(self._run_on(run, held_out, original), groups)
+        if self.data.stream and self.data.stream.goes_on and samples is None:
+            longer = self.compare(self._run_on(run, original), groups)
             eased = (replace(x, drift=x.drift / _SPLICED, upper=x.upper / _SPLICED) for x in longer)
             return list(map(worst, zip(drifts, eased, strict=True)))
         count = min(max(map(_views_needed, drifts)), _VIEW_RUNS // len(held_out))
@@ -157,9 +157,9 @@ class DriftEvaluator:
             for x, y in zip(drifts, steadier, strict=True)
         ]
 
-    def _run_on(self, run: Run, sequences: Sequence[Feed], original: Run | None) -> Iterator[list[Step]]:
-        """The steps of each sequence, where both models keep their states from the sequence before."""
-        for chain in chained(sequences, CHAIN):
+    def _run_on(self, run: Run, original: Run | None) -> Iterator[list[Step]]:
+        """The steps of each held-out sequence, where both models keep their states from the one before."""
+        for chain in chained(self.data.held_out, CHAIN):
             before, after = (self._rolled(model, concatenated(chain)) for model in (original or self.session, run))
             steps = ((feed, old, new) for (feed, old), (_, new) in zip(before, after, strict=True))
             yield from (list(islice(steps, length(sequence))) for sequence in chain)
