@@ -1,7 +1,7 @@
 """True shapes, found by running the graph once: files declare wrong ones, and inference gives up on dynamic ones."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,12 +37,17 @@ class Trace:
     """The tensors that depend on an input's values, and not only on its shape."""
 
 
+def depending_on(graph: Graph, names: Iterable[str]) -> set[str]:
+    """These tensors, and all that depend on their values and not only on their shapes."""
+    found = set(names)
+    for node in graph.nodes:
+        if node.op not in SHAPE_ONLY and found.intersection(node.reads):
+            found.update(filter(None, node.outputs))
+    return found
+
+
 def trace(graph: Graph, feed: Feed) -> Trace:
     nodes = graph.nodes
-    live = set(feed)
-    for node in nodes:
-        if node.op not in SHAPE_ONLY and live.intersection(node.reads):
-            live.update(filter(None, node.outputs))
     names = [name for node in nodes for name in node.outputs if name and (graph.readers(name) or name in graph.outputs)]
     computed = Session(graph, names, optimize=False)(feed) if names else {}
     tensors = {name: v for name, v in (graph.tensors | feed | computed).items() if isinstance(v, np.ndarray)}
@@ -51,7 +56,7 @@ def trace(graph: Graph, feed: Feed) -> Trace:
         {name: value.shape for name, value in tensors.items()},
         {name: value.dtype for name, value in tensors.items()},
         {name: value for name, value in tensors.items() if value.size <= _SMALL},
-        frozenset(live),
+        frozenset(depending_on(graph, feed)),
     )
 
 

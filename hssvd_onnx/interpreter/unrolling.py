@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from hssvd_onnx.arrays import Feed
-from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
-from hssvd_onnx.graph.operators import SHAPE_ONLY
+from hssvd_onnx.graph.trace import depending_on
 from hssvd_onnx.interpreter.network import Network, Values
 from hssvd_onnx.system.logs import Tolerating
 
@@ -24,8 +23,8 @@ class Unrolled:
     def __init__(self, network: Network, states: Mapping[str, str], constants: Collection[str]) -> None:
         """`constants` are the inputs that are the same at every step of every sequence."""
         graph, self._network, self._states, self._is_batched = network.graph, network, states, True
-        self._varying = _reached(graph, {value.name for value in graph.inputs} - set(constants))
-        later, nodes = _reached(graph, set(states.values())), [x for x in graph.nodes if x.output in self._varying]
+        self._varying = depending_on(graph, {value.name for value in graph.inputs} - set(constants))
+        later, nodes = depending_on(graph, states.values()), [x for x in graph.nodes if x.output in self._varying]
         loop = set(graph.upstream(states))
         self._before = [node for node in nodes if node.output not in later]
         self._loop = [node for node in nodes if node.output in later and node in loop]
@@ -70,11 +69,3 @@ class Unrolled:
             self._is_batched = False
         results = [run(dict(zip(given, row, strict=True))) for row in zip(*given.values(), strict=True)]
         return {name: torch.stack([result[name] for result in results]) for name in names}
-
-
-def _reached(graph: Graph, names: set[str]) -> set[str]:
-    """These tensors, and all that depend on their values."""
-    for node in graph.nodes:
-        if node.op not in SHAPE_ONLY and names.intersection(node.reads):
-            names.update(filter(None, node.outputs))
-    return names
