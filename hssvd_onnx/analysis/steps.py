@@ -12,10 +12,10 @@ import numpy as np
 
 from hssvd_onnx.analysis.layers import Layer
 from hssvd_onnx.arrays import Array
+from hssvd_onnx.graph.constants import UFUNCS
 from hssvd_onnx.graph.graph import Graph
 from hssvd_onnx.graph.node import Node
 
-_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
 _MOST_NODES = 4
 """In a GRU's blend of its state and its candidate."""
 
@@ -153,14 +153,14 @@ class _Matcher:
         """The sets of tensors from which up to this many nodes of arithmetic compute `names`."""
         yield (names := [name for name in dict.fromkeys(names) if self._scalar(name) is None])
         for name in names if nodes else ():
-            if (node := self._graph.producers.get(name)) and node.op in _ARITHMETIC:
+            if (node := self._graph.producers.get(name)) and node.op in UFUNCS:
                 yield from self._leaves([*(x for x in names if x != name), *node.inputs], nodes - 1)
 
     def _evaluate(self, name: str, leaves: Mapping[str, Array]) -> Array:
         if (value := leaves.get(name, self._scalar(name))) is not None:
             return value
         node = self._graph.producers[name]
-        return np.asarray(_ARITHMETIC[node.op](*(self._evaluate(x, leaves) for x in node.inputs)))
+        return np.asarray(UFUNCS[node.op](*(self._evaluate(x, leaves) for x in node.inputs)))
 
     def _scalar(self, name: str) -> Array | None:
         value = self._graph.constant(name)

@@ -7,6 +7,7 @@ import numpy as np
 from hssvd_onnx.arrays import Feed
 from hssvd_onnx.data.streaming import length
 from hssvd_onnx.drift.evaluator import DriftEvaluator
+from hssvd_onnx.graph.sequences import joined
 
 
 class SequenceLoss:
@@ -35,7 +36,7 @@ class SequenceLoss:
 
     def _parts(self, outputs: Feed) -> Iterator[Feed]:
         if self._joins:
-            yield {name: x.reshape(-1, *x.shape[2:]) for name, x in outputs.items()}
+            yield {name: joined(x) for name, x in outputs.items()}
         else:
             yield from ({name: x[time, ...] for name, x in outputs.items()} for time in range(length(outputs)))
 

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from hssvd_onnx.arrays import Array, Feed
 from hssvd_onnx.graph.node import Node
 
-_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
+UFUNCS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
 _FOLDED = {
     "Identity",
     "Transpose",
@@ -21,7 +21,7 @@ _FOLDED = {
     "Split",
     "MatMul",
     "Div",
-    *_ARITHMETIC,
+    *UFUNCS,
 }
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
@@ -46,8 +46,8 @@ def evaluate(node: Node, inputs: Feed, opset: int) -> list[Array]:
         return [inputs[node.inputs[0]]]
     if node.op == "Transpose":
         return [inputs[node.inputs[0]].transpose(node.attributes.get("perm"))]
-    if node.op in _ARITHMETIC:
-        return [np.asarray(_ARITHMETIC[node.op](inputs[node.inputs[0]], inputs[node.inputs[1]]))]
+    if node.op in UFUNCS:
+        return [np.asarray(UFUNCS[node.op](inputs[node.inputs[0]], inputs[node.inputs[1]]))]
     if node.op == "MatMul":
         return [np.asarray(inputs[node.inputs[0]] @ inputs[node.inputs[1]])]
     if node.op == "Cast":
