@@ -169,9 +169,13 @@ class Graph:
 
     def reduce(self, op: str, name: str, axis: int) -> str:
         """Add a reduction along one axis, which is kept."""
+        return self.on_axis(op, name, axis, f"{name}/reduce")
+
+    def on_axis(self, op: str, name: str, axis: int, stem: str, output: str = "") -> str:
+        """Add a node whose axes are an attribute in some opsets, and an input in others."""
         if "axes" in onnx.defs.get_schema(op, self.opset).attributes:
-            return self.emit(op, [name], f"{name}/reduce", axes=[axis])
-        return self.emit(op, [name, np.array([axis], np.int64)], f"{name}/reduce")
+            return self.emit(op, [name], stem, output, axes=[axis])
+        return self.emit(op, [name, np.array([axis], np.int64)], stem, output)
 
     def rewire(self, nodes: Iterable[Node], old: str, new: str) -> None:
         """Have these nodes read one tensor in place of another."""

@@ -37,16 +37,10 @@ class LiftConvolutions(ExactPass):
 def _lift(graph: Graph, layer: Layer, maps: dict[str, str]) -> None:
     """`maps` has the tensors that are there as maps already."""
     conv, get = layer.nodes[0], layer.nodes[0].attributes.get
-
-    def with_axes(op: str, name: str, output: str = "") -> str:
-        if graph.opset < 13:
-            return graph.emit(op, [name], f"{layer.name}/{op}", output, axes=[2])
-        return graph.emit(op, [name, np.array([2], np.int64)], f"{layer.name}/{op}", output)
-
     attributes = {key: [1, *get(key, ())] for key in ("kernel_shape", "strides", "dilations") if get(key)}
     if pads := get("pads"):
         attributes["pads"] = [0, pads[0], 0, pads[1]]
-    source = maps.get(layer.input) or with_axes("Unsqueeze", layer.input)
+    source = maps.get(layer.input) or graph.on_axis("Unsqueeze", layer.input, 2, f"{layer.name}/Unsqueeze")
     weight = graph.store(f"{layer.name}.weight", np.asarray(graph.constant(conv.inputs[1]))[:, :, None])
     output, result = conv.output, graph.fresh(f"{conv.output}/map")
     activation = graph.only_reader(output)
@@ -55,4 +49,4 @@ def _lift(graph: Graph, layer: Layer, maps: dict[str, str]) -> None:
     if activation and activation.op in ("Relu", "LeakyRelu"):
         graph.remove(activation)
         output, result = activation.output, graph.add(activation.edited([result], [graph.fresh(result)])).output
-    maps[with_axes("Squeeze", result, output)] = result
+    maps[graph.on_axis("Squeeze", result, 2, f"{layer.name}/Squeeze", output)] = result
