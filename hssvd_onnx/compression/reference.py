@@ -129,8 +129,10 @@ def load_pair(
     original: ModelSource, other: ModelSource, calibration: Calibration, how: DataOptions, whole: bool = False
 ) -> tuple[Reference, Graph]:
     """An original, and a model that was made from it. The inputs that were fixed in that one are fixed in both."""
-    graph, names = load_graph(other), {value.name for value in load_model(original).graph.input}
-    fixed = {name: value for name, value in fixed_inputs(graph).items() if name in names}
+    graph = load_graph(other)
+    if fixed := fixed_inputs(graph):  # the original may lack some of them already
+        names = {value.name for value in load_model(original).graph.input}
+        fixed = {name: value for name, value in fixed.items() if name in names}
     graph = fix_inputs(graph, {name: value for name, value in how.fix.items() if name not in fixed})
     reference = load_reference(original, calibration, replace(how, fix={**how.fix, **fixed}), whole=whole)
     check_interfaces(reference.graph, graph)
