@@ -13,6 +13,7 @@ from hssvd_onnx.compression.preparation import prepare_search
 from hssvd_onnx.compression.working import WorkingModel
 from hssvd_onnx.drift.results import excess, over_limit
 from hssvd_onnx.errors import BudgetError, UsageError
+from hssvd_onnx.graph.fixing import describe_fixed
 from hssvd_onnx.graph.io import model_files, save_model
 from hssvd_onnx.options import (
     OptimizeArguments,
@@ -67,7 +68,8 @@ def deploy(
     model, report = results[-1]
     onnx_path = _onnx_path(output, inputs)  # again, since the work may have taken long
     save_model(model, onnx_path, sign=True)
-    exported = replace(exported, notes=[note for note in exported.notes if note not in report.notes])
+    repeated = describe_fixed(reference.graph)  # the report has these already
+    exported = replace(exported, notes=[note for note in exported.notes if note not in repeated])
     if reference.data:
         notes = [note for note in report.notes if not (report.outputs and note == over_limit(report.outputs))]
         report = replace(report, outputs=exported.outputs, held_out=exported.held_out, notes=notes)
