@@ -54,7 +54,8 @@ def calibrate(context: Context, analysis: ModelAnalysis, teacher: ModelAnalysis 
     if options.cache is None:
         statistics = gather()
     else:
-        job = method.learns, options.seed, [(x.name, x.kind, x.limit) for x in evaluator.metrics]
+        states = sorted(context.reference.states.items())
+        job = method.learns, options.seed, [(x.name, x.kind, x.limit) for x in evaluator.metrics], states
         statistics = cached(cache_path(Path(options.cache), analysis.graph, sites, used, job), sites, gather)
     model = replace(model, statistics=statistics, samples=samples, padding=data.padding, teacher=teacher)
     return replace(model, stream=data.stream, sequences=sequences)
